@@ -1,0 +1,48 @@
+"""BERT on TensorFlow and Keras 3, from raw text to a served model.
+
+>>> model = bert_tf.load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+>>> model.predict(["A joy to watch."])["label"].tolist()
+['POSITIVE']
+"""
+
+import importlib
+import os
+import platform
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
+    from bert_tf.errors import InputError as InputError
+    from bert_tf.modeling.config import BertConfig as BertConfig
+    from bert_tf.tasks.classify import TextClassifier as TextClassifier
+    from bert_tf.tasks.loading import load as load
+    from bert_tf.tokenization.tokenizer import Tokenizer as Tokenizer
+    from bert_tf.training.recipe import Recipe as Recipe
+
+# TensorFlow leaves oneDNN off on x86 CPUs without VNNI, though BERT is faster with it there too.
+# It reads this variable once, as it loads.
+if "tensorflow" not in sys.modules and platform.machine().lower() in ("x86_64", "amd64"):
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+# Names load on first use, so that the command line starts without TensorFlow.
+_HOMES = {
+    "BertConfig": "modeling.config",
+    "BertEncoder": "checkpoints.encoder",
+    "InputError": "errors",
+    "Recipe": "training.recipe",
+    "TextClassifier": "tasks.classify",
+    "Tokenizer": "tokenization.tokenizer",
+    "load": "tasks.loading",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bert_tf' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"bert_tf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

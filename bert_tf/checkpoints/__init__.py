@@ -1,0 +1,1 @@
+"""Models on disk: Hugging Face folders, Google's TF1 checkpoints and SavedModels."""

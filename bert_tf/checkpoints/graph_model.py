@@ -1,0 +1,55 @@
+"""Opens a SavedModel as TF Serving does: in a session, by its restore op and its signatures."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_text  # noqa: F401  Registers the text ops that the stock server links in.
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
+
+from bert_tf.errors import InputError
+
+DEFAULT_SIGNATURE = "serving_default"
+EXTRA_ASSETS = "assets.extra"
+WARMUP_FILE = f"{EXTRA_ASSETS}/tf_serving_warmup_requests"
+
+
+class GraphModel:
+    """A model that loads through `tf.saved_model.load` can still fail in the server; one that loads here does not.
+
+    Two private APIs are used. The loader's public form prints a deprecation notice. `Session.run` compares
+    each input's shape with the signature's, which TF Serving does not, and parses its arguments on every call.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._session = tf.compat.v1.Session(graph=tf.Graph())
+        try:
+            self.meta_graph = SavedModelLoader(str(folder)).load(self._session, [tf.saved_model.SERVING])
+        except (OSError, DecodeError, RuntimeError, ValueError, tf.errors.OpError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise InputError(f"{folder} is not a whole SavedModel: {reason}") from error
+        self.signatures = self.meta_graph.signature_def
+        self._callables: dict[tuple[str, ...], Callable[..., list[np.ndarray]]] = {}
+
+    def run(
+        self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
+    ) -> dict[str, np.ndarray]:
+        """Return the named outputs, or all of them. Strings go in and come out as bytes."""
+        definition = self.signatures[signature]
+        feeds, fetches = sorted(definition.inputs), sorted(outputs or definition.outputs)
+        if (key := (signature, *fetches)) not in self._callables:
+            options = config_pb2.CallableOptions(
+                feed=[definition.inputs[name].name for name in feeds],
+                fetch=[definition.outputs[name].name for name in fetches],
+            )
+            self._callables[key] = self._session._make_callable_from_options(options)
+        return dict(zip(fetches, self._callables[key](*(inputs[name] for name in feeds)), strict=True))
+
+
+def list_versions(base_path: Path) -> dict[int, Path]:
+    """The children of a base path whose names are integers, lowest first."""
+    children = [child for child in base_path.iterdir() if child.name.isascii() and child.name.isdecimal()]
+    return dict(sorted((int(child.name), child) for child in children))

@@ -1,0 +1,51 @@
+"""Finds a model's files: a local folder, or a download from the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from bert_tf.errors import InputError
+
+_DESCRIPTIONS = ["config.json", "bert_tf.json", "vocab.txt", "tokenizer*.json", "added_tokens.json"]
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+
+
+def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
+    """Return the local folder of a model. A string that names no path is a Hub name."""
+    path = Path(name_or_folder).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise InputError(f"{name_or_folder} is a file; give the folder that holds the model")
+    if isinstance(name_or_folder, Path):
+        raise InputError(f"{name_or_folder}: no such folder")
+    try:
+        patterns = _DESCRIPTIONS + (_WEIGHTS if weights else [])
+        return Path(huggingface_hub.snapshot_download(name_or_folder, allow_patterns=patterns))
+    except hub_errors.HFValidationError as error:
+        raise InputError(f"{name_or_folder}: no such folder") from error
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"{name_or_folder} is not a folder, and the Hugging Face Hub gave no such model ({reason})"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files; an absent file is empty."""
+    if not path.is_file():
+        return {}
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return values
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

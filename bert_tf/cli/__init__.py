@@ -1,0 +1,1 @@
+"""The `bert-tf` command: one module per subcommand."""

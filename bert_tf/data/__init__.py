@@ -1,0 +1,1 @@
+"""Users' files and in-memory data, turned into batches."""

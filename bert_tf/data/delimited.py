@@ -1,0 +1,115 @@
+"""Rows of a CSV or TSV file, whatever its encoding, separator and quoting."""
+
+import collections
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+
+from bert_tf.errors import InputError
+
+MAX_CELL_CHARACTERS = 10_000_000
+SAMPLE_ROWS = 1000
+# In order of preference: prose has many commas and no tabs.
+_SEPARATORS = "\t;|,"
+_OTHER_FORMATS = {".json", ".jsonl", ".parquet", ".xls", ".xlsx", ".ods", ".gz", ".zip"}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # Without empty cells at the end.
+
+
+class DelimitedFile:
+    """Yields the rows that are not empty, as often as it is iterated, without holding them."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        if not path.is_file():
+            raise InputError(f"{path}: no such file")
+        if path.suffix.lower() in _OTHER_FORMATS:
+            raise InputError(f"{path}: {path.suffix} files are not supported; save the table as CSV or TSV")
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+        self.path = path
+        self.encoding = encoding or _detect_encoding(path)
+        self.separator = self._find_separator()
+        self._quoted = self._is_quoted()
+
+    def __iter__(self) -> Iterator[Row]:
+        return _trimmed(self._parse(self.separator, self._quoted, strict=True))
+
+    def _parse(self, separator: str, quoted: bool, strict: bool) -> Iterator[Row]:
+        line = 1
+        try:
+            with self.path.open(encoding=self.encoding) as file:
+                first = file.readline().removeprefix("\ufeff")
+                # Excel's hint, such as "sep=;", is not a row.
+                lines = itertools.chain(["" if first.lower().startswith("sep=") else first], file)
+                quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+                reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict, skipinitialspace=True)
+                for cells in reader:
+                    if any(map(str.strip, cells)):
+                        yield Row(line, cells)
+                    line = reader.line_num + 1
+        except (UnicodeError, LookupError) as error:
+            raise InputError(f"{self.path} cannot be read as {self.encoding} ({error}); check --encoding") from error
+        except csv.Error as error:
+            raise _ParseError(
+                f'{self.path} line {line}: {error}. A cell that starts with " must end with one, inner quotes are'
+                f" doubled, and a cell holds at most {MAX_CELL_CHARACTERS:,} characters"
+            ) from error
+
+    def _find_separator(self) -> str:
+        """Take the one that cuts nearly all rows into the same number of cells."""
+
+        def regularity(separator: str) -> float:
+            shares = [0.0]
+            for quoted in (True, False):
+                widths = [
+                    len(row.cells) for row in itertools.islice(self._parse(separator, quoted, False), SAMPLE_ROWS)
+                ]
+                counts = collections.Counter(width for width in widths if width > 1)
+                shares += [count / len(widths) for count in counts.values()]
+            return max(shares)
+
+        best = max(_SEPARATORS, key=regularity)
+        if regularity(best) > 0.5:
+            return best
+        # A single column. In a CSV file its commas are quoted; in any other file they are just text.
+        return "," if self.path.suffix.lower() == ".csv" else "\t"
+
+    def _is_quoted(self) -> bool:
+        """GLUE's files have bare quotes, which CSV's rules would choke on or, worse, use to merge rows."""
+        plain = (len(row.cells) for row in self._parse(self.separator, quoted=False, strict=True))
+        widths = collections.Counter(plain)
+        table_widths = {width: count for width, count in widths.items() if width > 1}
+        try:
+            quoted_rows = sum(1 for _ in self._parse(self.separator, quoted=True, strict=True))
+        except _ParseError:
+            return self.separator != "\t" and len(table_widths) != 1
+        # A quoted line break leaves a short line behind, unless quotes swallowed whole rows.
+        lines_are_rows = len(widths) == 1 and (bool(table_widths) or self.path.suffix.lower() == ".txt")
+        return not (self.separator == "\t" and lines_are_rows and quoted_rows != widths.total())
+
+
+class _ParseError(InputError):
+    pass
+
+
+def _detect_encoding(path: Path) -> str:
+    # Free detection takes Western text for Baltic or Vietnamese, so only what spreadsheets write is considered.
+    match = charset_normalizer.from_path(
+        path, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
+    ).best()
+    if match is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; name its encoding with --encoding")
+    return match.encoding
+
+
+def _trimmed(rows: Iterable[Row]) -> Iterator[Row]:
+    for row in rows:
+        while not row.cells[-1].strip():
+            row.cells.pop()
+        yield row

@@ -1,0 +1,142 @@
+"""The BERT encoder (Devlin et al. 2018, section 3). Hidden states are flat: `[tokens, hidden]`."""
+
+import dataclasses
+from typing import Any, Self
+
+import keras
+import tensorflow as tf
+
+from bert_tf.errors import InputError
+from bert_tf.modeling.config import BertConfig
+from bert_tf.modeling.dropout import Dropout
+from bert_tf.modeling.layers import Dense, Embedding, LayerNorm
+from bert_tf.modeling.layout import StaticLayout, choose_layout
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Who attends to whom."""
+
+    queries: StaticLayout
+    keys: StaticLayout
+    bias: tf.Tensor  # [batch, 1, queries or 1, keys]
+
+
+class Embeddings(keras.Layer):
+    """The sum of token, position and segment embeddings."""
+
+    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.config = config
+        self.token = Embedding(config.vocab_size, config, name="token")
+        self.position = Embedding(config.max_position_embeddings, config, name="position")
+        self.segment = Embedding(config.type_vocab_size, config, name="segment") if config.type_vocab_size else None
+        self.norm = LayerNorm(config, name="norm")
+        self.built = True
+
+    def call(self, token_ids: tf.Tensor, position_ids: tf.Tensor, segment_ids: tf.Tensor, *, dropout: Dropout) -> Any:
+        hidden = self.token(token_ids) + self.position(position_ids)
+        if self.segment is not None:
+            hidden += self.segment(segment_ids)
+        return dropout(self.norm(hidden), self.config.hidden_dropout_prob)
+
+
+class TransformerBlock(keras.Layer):
+    """Multi-head attention, then a feed-forward network, each added to its input and normalized."""
+
+    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.config = config
+        size, inner_size = config.hidden_size, config.intermediate_size
+        self.query = Dense(size, size, config, name="query")
+        self.key = Dense(size, size, config, name="key")
+        self.value = Dense(size, size, config, name="value")
+        self.attention_output = Dense(size, size, config, name="attention_output")
+        self.attention_norm = LayerNorm(config, name="attention_norm")
+        self.expand = Dense(size, inner_size, config, config.hidden_act, name="expand")
+        self.contract = Dense(inner_size, size, config, name="contract")
+        self.output_norm = LayerNorm(config, name="output_norm")
+        self.built = True
+
+    def call(self, hidden: tf.Tensor, context: tf.Tensor, *, attention: Attention, dropout: Dropout) -> tf.Tensor:
+        """Update the tokens in `hidden`, which attend to those in `context`."""
+        config = self.config
+        query = attention.queries.split_heads(self.query(hidden))  # [batch, heads, queries, head_size]
+        key = attention.keys.split_heads(self.key(context))  # [batch, heads, keys, head_size]
+        value = attention.keys.split_heads(self.value(context))
+        scores = tf.matmul(query, key, transpose_b=True) * config.head_size**-0.5 + attention.bias
+        weights = dropout(tf.nn.softmax(scores), config.attention_probs_dropout_prob)  # [batch, heads, queries, keys]
+        attended = attention.queries.merge_heads(tf.matmul(weights, value))
+
+        hidden = self.attention_norm(hidden + dropout(self.attention_output(attended), config.hidden_dropout_prob))
+        return self.output_norm(hidden + dropout(self.contract(self.expand(hidden)), config.hidden_dropout_prob))
+
+
+class Encoder(keras.Layer):
+    """Embeddings, the Transformer stack and the pooler. `bert_tf.BertEncoder` adds pretrained weights."""
+
+    def __init__(self, config: BertConfig, pooler: bool = True, randomize: bool = True, **kwargs: Any) -> None:
+        """`randomize=False` saves the seconds spent drawing weights that a checkpoint is about to replace."""
+        super().__init__(**kwargs)
+        self.config = config
+        if not randomize:
+            config = dataclasses.replace(config, initializer_range=0.0)
+        self.embeddings = Embeddings(config, name="embeddings")
+        self.blocks = [TransformerBlock(config, name=f"block_{index}") for index in range(config.num_hidden_layers)]
+        # DistilBERT's `pre_classifier` is a pooler with another activation.
+        activation = "relu" if config.model_type == "distilbert" else "tanh"
+        size = config.hidden_size
+        self.pooler = Dense(size, size, self.config, activation, name="pooler") if pooler else None
+        self.seed_generator = keras.random.SeedGenerator()
+        self.built = True
+
+    def call(self, inputs: dict[str, tf.Tensor], training: bool = False, dropout: Dropout | None = None) -> Any:
+        """Encode `token_ids`, `padding_mask` and, for pairs, `segment_ids`, each `[batch, length]`.
+
+        Two more inputs are optional. `example_ids` numbers, from 1, the examples that are packed into a row.
+        `positions`, `[batch, n]`, names the only columns whose output is wanted.
+
+        Returns `sequence_output`, `[batch, length or n, hidden]`, and the pooler's view of its first column,
+        `pooled_output`.
+        """
+        dropout = dropout or self.new_dropout(training)
+        token_ids = inputs["token_ids"]
+        if "example_ids" not in inputs and (token_ids.shape[1] or 0) > (limit := self.config.max_position_embeddings):
+            raise InputError(f"the rows have {token_ids.shape[1]} tokens, but this model has only {limit} positions")
+        layout = choose_layout(inputs["padding_mask"], inputs.get("example_ids"), self.config)
+        segment_ids = layout.flatten(inputs.get("segment_ids", tf.zeros_like(token_ids)))
+        hidden = self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)
+
+        attention = self._attention(layout, layout)
+        for block in self.blocks[:-1]:
+            hidden = block(hidden, hidden, attention=attention, dropout=dropout)
+
+        # Nothing attends to the last block's output, so it is computed only where it is read.
+        wanted = hidden
+        if "positions" in inputs:
+            tokens, queries = layout.select(tf.cast(inputs["positions"], tf.int32))
+            wanted, attention = tf.gather(hidden, tokens), self._attention(queries, layout)
+        sequence = attention.queries.unflatten(self.blocks[-1](wanted, hidden, attention=attention, dropout=dropout))
+
+        pooled = {} if self.pooler is None else {"pooled_output": self.pooler(sequence[:, 0])}
+        return {"sequence_output": sequence, **pooled}
+
+    def new_dropout(self, training: bool) -> Dropout:
+        """For callers that bring no seed of their own, such as Keras's train step."""
+        return Dropout(self.seed_generator.next() if training else None)
+
+    def _attention(self, queries: StaticLayout, keys: StaticLayout) -> Attention:
+        return Attention(queries, keys, tf.cast(keys.attention_bias(queries), self.compute_dtype))
+
+    def compute_output_spec(self, inputs: dict[str, keras.KerasTensor], **_: Any) -> dict[str, keras.KerasTensor]:
+        batch, length = inputs.get("positions", inputs["token_ids"]).shape
+        shapes = {"sequence_output": (batch, length), **({} if self.pooler is None else {"pooled_output": (batch,)})}
+        size = self.config.hidden_size
+        return {name: keras.KerasTensor((*shape, size), self.compute_dtype) for name, shape in shapes.items()}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "config": dataclasses.asdict(self.config), "pooler": self.pooler is not None}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "config": BertConfig(**config["config"])})

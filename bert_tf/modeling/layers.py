@@ -1,0 +1,61 @@
+"""Dense, embedding and normalization layers over `[tokens, hidden]`, in the forms that TensorFlow runs fastest."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bert_tf.modeling.config import BertConfig
+
+_ACTIVATIONS = {
+    "linear": lambda values: values,
+    "gelu": tf.nn.gelu,
+    "gelu_new": functools.partial(tf.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(tf.nn.gelu, approximate=True),
+    "relu": tf.nn.relu,
+    "tanh": tf.nn.tanh,
+}
+
+
+def _initializer(config: BertConfig) -> keras.initializers.Initializer:
+    deviation = config.initializer_range
+    return keras.initializers.TruncatedNormal(stddev=deviation) if deviation else keras.initializers.Zeros()
+
+
+class Dense(keras.Layer):
+    def __init__(self, inputs: int, outputs: int, config: BertConfig, activation: str = "linear", **kwargs: Any):
+        super().__init__(**kwargs)
+        self.activation = activation
+        self.kernel = self.add_weight((inputs, outputs), _initializer(config), name="kernel")
+        self.bias = self.add_weight((outputs,), "zeros", name="bias")
+
+    def call(self, hidden: tf.Tensor) -> tf.Tensor:
+        # The extra axis is free, and keeps Grappler from fusing the product with the bias. With weights in
+        # variables, oneDNN's fused kernel ran at as little as half the speed of the plain one.
+        product = tf.expand_dims(tf.matmul(hidden, self.kernel), 0)
+        return _ACTIVATIONS[self.activation](tf.squeeze(tf.nn.bias_add(product, self.bias), 0))
+
+
+class Embedding(keras.Layer):
+    def __init__(self, count: int, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # Mixed precision casts the rows that were read, not the whole table.
+        self.table = self.add_weight((count, config.hidden_size), _initializer(config), name="table", autocast=False)
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self.table.value, ids), self.compute_dtype)
+
+
+class LayerNorm(keras.Layer):
+    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = config.layer_norm_eps
+        self.gamma = self.add_weight((config.hidden_size,), "ones", name="gamma", autocast=False)
+        self.beta = self.add_weight((config.hidden_size,), "zeros", name="beta", autocast=False)
+
+    def call(self, hidden: tf.Tensor) -> tf.Tensor:
+        values = tf.cast(hidden, tf.float32)
+        centred = values - tf.reduce_mean(values, axis=-1, keepdims=True)
+        scale = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis=-1, keepdims=True) + self.epsilon)
+        return tf.cast(tf.nn.bias_add(centred * scale * self.gamma, self.beta), hidden.dtype)

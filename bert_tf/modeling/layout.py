@@ -1,0 +1,112 @@
+"""Where the tokens of a batch lie.
+
+Dense layers work on a flat `[tokens, hidden]` matrix. Attention needs a `[batch, heads, length, head_size]`
+grid. A layout converts between the two, and says which cells of the grid may attend to which.
+"""
+
+import tensorflow as tf
+
+from bert_tf.modeling.config import BertConfig
+
+# Softmax turns this into exactly 0, and unlike -1e9 it survives float16 and quantization.
+_MASKED_SCORE = -1e4
+
+
+class StaticLayout:
+    """Every cell of the grid is a token, so no shape depends on the data, as XLA needs.
+
+    Padding is avoided by packing: several examples share a row and are kept apart by the attention mask.
+    """
+
+    def __init__(self, example_ids: tf.Tensor, config: BertConfig) -> None:
+        """`example_ids` is `[batch, length]`: 0 on padding, and one positive number per example of a row."""
+        self._example_ids = example_ids
+        self._config = config
+        self._batch, self._length = tf.unstack(tf.shape(example_ids))
+
+    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
+        """`[batch, length]` to `[tokens]`."""
+        return tf.reshape(grid, [-1])
+
+    def unflatten(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[tokens, hidden]` to `[batch, length, hidden]`, with zeros on padding."""
+        grid = tf.gather(hidden, self._token_of_cell())
+        return tf.where(self._example_ids[..., None] > 0, grid, tf.zeros([], hidden.dtype))
+
+    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[tokens, hidden]` to `[batch, heads, length, head_size]`."""
+        shape = [self._batch, self._length, self._config.num_attention_heads, self._config.head_size]
+        return tf.transpose(tf.reshape(hidden, shape), [0, 2, 1, 3])
+
+    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
+        """`[batch, heads, length, head_size]` to `[tokens, hidden]`."""
+        return tf.reshape(tf.transpose(grid, [0, 2, 1, 3]), [-1, self._config.hidden_size])
+
+    def position_ids(self) -> tf.Tensor:
+        """`[tokens]`: each token's place in its own example."""
+        columns = tf.range(self._length)
+        same_example = self._example_ids[:, :, None] == self._example_ids[:, None, :]
+        first_column = tf.reduce_min(tf.where(same_example, columns, self._length), axis=-1)
+        return self.flatten(tf.where(self._example_ids > 0, columns - first_column, 0))
+
+    def attention_bias(self, queries: "StaticLayout") -> tf.Tensor:
+        """`[batch, 1, queries, length]`, to add to the attention scores."""
+        visible = queries._example_ids[:, None, :, None] == self._example_ids[:, None, None, :]
+        return tf.where(visible, 0.0, _MASKED_SCORE)
+
+    def select(self, positions: tf.Tensor) -> tuple[tf.Tensor, "StaticLayout"]:
+        """Return the token numbers of `[batch, n]` columns, and the layout of those tokens alone."""
+        tokens = tf.reshape(tf.gather(self._token_of_cell(), positions, batch_dims=1), [-1])
+        return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config)
+
+    def _token_of_cell(self) -> tf.Tensor:
+        return tf.reshape(tf.range(self._batch * self._length), [self._batch, self._length])
+
+
+class GatheredLayout(StaticLayout):
+    """Only the real tokens of a padded batch, one example a row. Their number depends on the data."""
+
+    def __init__(self, padding_mask: tf.Tensor, config: BertConfig) -> None:
+        super().__init__(tf.cast(padding_mask, tf.int32), config)
+        # Column 0 is always computed, so that a row of pure padding still has a token to point at.
+        computed = tf.reshape(padding_mask | (tf.range(self._length) == 0), [-1])
+        self._cell_of_token = tf.cast(tf.where(computed)[:, 0], tf.int32)
+        # A padding cell repeats the token before it, and the attention bias hides it.
+        self._tokens = tf.reshape(tf.cumsum(tf.cast(computed, tf.int32)) - 1, [self._batch, self._length])
+
+        # Moving one head of one token at a time pads and transposes in a single gather.
+        count = config.num_attention_heads
+        heads = tf.range(count)
+        row, column = self._cell_of_token // self._length, self._cell_of_token % self._length
+        self._to_grid = self._tokens[:, None, :] * count + heads[:, None]  # [batch, heads, length]
+        self._from_grid = (row[:, None] * count + heads) * self._length + column[:, None]  # [tokens, heads]
+
+    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(grid, [-1]), self._cell_of_token)
+
+    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(hidden, [-1, self._config.head_size]), self._to_grid)
+
+    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
+        heads = tf.gather(tf.reshape(grid, [-1, self._config.head_size]), self._from_grid)
+        return tf.reshape(heads, [-1, self._config.hidden_size])
+
+    def position_ids(self) -> tf.Tensor:
+        first_column = tf.argmax(self._example_ids, axis=1, output_type=tf.int32)
+        return self.flatten(tf.maximum(tf.range(self._length) - first_column[:, None], 0))
+
+    def attention_bias(self, queries: StaticLayout) -> tf.Tensor:
+        return tf.where(self._example_ids[:, None, None, :] > 0, 0.0, _MASKED_SCORE)
+
+    def _token_of_cell(self) -> tf.Tensor:
+        return self._tokens
+
+
+def choose_layout(padding_mask: tf.Tensor, example_ids: tf.Tensor | None, config: BertConfig) -> StaticLayout:
+    """Packed rows and code that XLA is compiling get the static layout; everything else the gathered one."""
+    padding_mask = tf.cast(padding_mask, tf.bool)
+    if example_ids is not None:
+        return StaticLayout(tf.where(padding_mask, tf.cast(example_ids, tf.int32), 0), config)
+    if tf.__internal__.get_enclosing_xla_context() is not None:  # TensorFlow has no public form of this question.
+        return StaticLayout(tf.cast(padding_mask, tf.int32), config)
+    return GatheredLayout(padding_mask, config)

@@ -1,0 +1,1 @@
+"""One module per task, each from text to answer."""

@@ -1,0 +1,1 @@
+"""WordPiece as TensorFlow ops."""

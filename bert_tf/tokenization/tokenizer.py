@@ -1,0 +1,146 @@
+"""BERT's input format: `[CLS] text [SEP]`, or `[CLS] text [SEP] text_pair [SEP]`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tensorflow as tf
+
+from bert_tf.checkpoints.hub import locate
+from bert_tf.checkpoints.vocabulary import TokenizerConfig, read_vocabulary
+from bert_tf.errors import InputError
+from bert_tf.tokenization.characters import character_table
+from bert_tf.tokenization.wordpiece import Pieces, WordPiece
+
+# Where the output is truncated anyway, this bounds the work on a huge text. It is 512 bytes for each of 512 tokens.
+MAX_READ_BYTES = 256 * 1024
+
+
+class Tokenizer:
+    """WordPiece as TensorFlow ops: it runs eagerly, in `tf.data` and in a SavedModel.
+
+    >>> tokenizer = bert_tf.Tokenizer.from_pretrained("google-bert/bert-base-uncased")
+    >>> tokenizer(["Hello, world"])["token_ids"].numpy().tolist()
+    [[101, 7592, 1010, 2088, 102]]
+    """
+
+    def __init__(self, vocabulary: Sequence[str], **settings: Any) -> None:
+        """`vocabulary` lists the tokens by id; `settings` are the fields of `TokenizerConfig`."""
+        self.vocabulary = tuple(vocabulary)
+        self.config = config = TokenizerConfig(**settings)
+        ids = {token: index for index, token in enumerate(self.vocabulary)}
+        for token in (config.pad_token, config.unk_token, config.cls_token, config.sep_token):
+            if token not in ids:
+                raise InputError(f"the vocabulary lacks the special token {token}")
+        self.pad_id, self.cls_id, self.sep_id = ids[config.pad_token], ids[config.cls_token], ids[config.sep_token]
+        strip_accents = config.do_lower_case if config.strip_accents is None else config.strip_accents
+        table = character_table(config.do_lower_case, strip_accents, config.tokenize_chinese_chars)
+        self._wordpiece = WordPiece(self.vocabulary, config.unk_token, table)
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | Path) -> Self:
+        """Read the vocabulary and settings of a Hub model or a folder."""
+        vocabulary, config = read_vocabulary(locate(name_or_folder, weights=False))
+        return cls(vocabulary, **dataclasses.asdict(config))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"vocabulary": list(self.vocabulary), **dataclasses.asdict(self.config)}
+
+    def __call__(self, text: Any, text_pair: Any = None, max_length: int = 512) -> dict[str, tf.Tensor]:
+        """Encode a batch for the encoder, cutting the longer text of a pair first.
+
+        Returns `token_ids`, `segment_ids` and `padding_mask` as `[batch, longest]`, and `truncated` as `[batch]`.
+        """
+        texts = [_as_batch(column) for column in (text, text_pair) if column is not None]
+        room = max_length - 1 - len(texts)
+        if room < len(texts):
+            raise InputError(f"max_length {max_length} leaves no room for text beside [CLS] and [SEP]")
+        segments = [self._wordpiece(tf.strings.substr(column, 0, MAX_READ_BYTES)) for column in texts]
+        counts = [_counts(pieces) for pieces in segments]
+        kept = [tf.minimum(counts[0], room)] if text_pair is None else _longest_first(counts[0], counts[1], room)
+        unread = [tf.strings.length(column) > MAX_READ_BYTES for column in texts]
+
+        grid = _Grid(segments, kept)
+        return {
+            "token_ids": self._token_ids(grid, segments),
+            "segment_ids": tf.cast(grid.padding_mask & (grid.columns > kept[0][:, None] + 1), tf.int32),
+            "padding_mask": grid.padding_mask,
+            "truncated": (sum(kept) < sum(counts)) | tf.reduce_any(unread, axis=0),
+        }
+
+    def tokenize(self, text: Any) -> dict[str, tf.Tensor]:
+        """Tokenize whole texts, with `[CLS]` and `[SEP]`.
+
+        Returns `token_ids`, `start` and `end` as `[batch, longest]`, and `length` as `[batch]`. Offsets count
+        code points, so `text[start:end]` is a token's source; special tokens and padding are at 0, 0.
+        """
+        pieces = self._wordpiece(_as_batch(text))
+        grid = _Grid([pieces], [_counts(pieces)])
+        return {
+            "token_ids": self._token_ids(grid, [pieces]),
+            "start": grid.fill([pieces.start]),
+            "end": grid.fill([pieces.end]),
+            "length": grid.length,
+        }
+
+    def from_ids(
+        self, token_ids: tf.Tensor, length: tf.Tensor, segment_ids: tf.Tensor | None = None, max_length: int = 512
+    ) -> dict[str, tf.Tensor]:
+        """Like calling the tokenizer, for rows that are ids already. Cells past a row's `length` are ignored.
+
+        A row over `max_length` keeps its first tokens and its last, which is `[SEP]`.
+        """
+        inside = (length >= 1) & (length <= tf.shape(token_ids)[1]) & (tf.size(length) == tf.shape(token_ids)[0])
+        with tf.control_dependencies(
+            [tf.Assert(tf.reduce_all(inside), ["each row needs a length from 1 to its width"])]
+        ):
+            kept = tf.minimum(length, max_length)[:, None]
+        columns = tf.range(tf.minimum(tf.shape(token_ids)[1], max_length))
+        padding_mask = columns < kept
+        source = tf.where(columns < kept - 1, columns, length[:, None] - 1)
+        grids = {
+            "token_ids": token_ids,
+            "segment_ids": tf.zeros_like(token_ids) if segment_ids is None else segment_ids,
+        }
+        features = {name: tf.gather(grid, source, batch_dims=1) for name, grid in grids.items()}
+        return {**features, "padding_mask": padding_mask, "truncated": length > max_length}
+
+    def _token_ids(self, grid: "_Grid", segments: list[Pieces]) -> tf.Tensor:
+        return grid.fill([pieces.ids for pieces in segments], specials=(self.pad_id, self.cls_id, self.sep_id))
+
+
+class _Grid:
+    """Says, for each cell of `[batch, longest]`, which special token or piece goes there."""
+
+    def __init__(self, segments: list[Pieces], kept: list[tf.Tensor]) -> None:
+        self.length = sum(kept) + 1 + len(segments)
+        self.columns = tf.range(tf.maximum(tf.reduce_max(self.length), 1))[None]
+        self.padding_mask = self.columns < self.length[:, None]
+        # Cells index [PAD], [CLS], [SEP] and then the pieces of each segment.
+        self._cells = tf.where(self.padding_mask, tf.minimum(self.columns, 1) + 1, 0)
+        first_column, first_piece = 1, 3
+        for pieces, count in zip(segments, kept, strict=True):
+            piece = self.columns - first_column
+            inside = (piece >= 0) & (piece < count[:, None])
+            self._cells = tf.where(inside, first_piece + pieces.row_splits[:-1, None] + piece, self._cells)
+            first_column += count[:, None] + 1
+            first_piece += tf.size(pieces.ids)
+
+    def fill(self, values: list[tf.Tensor], specials: tuple[int, int, int] = (0, 0, 0)) -> tf.Tensor:
+        return tf.gather(tf.concat([specials, *values], axis=0), self._cells)
+
+
+def _as_batch(text: Any) -> tf.Tensor:
+    return tf.reshape(tf.convert_to_tensor(text, tf.string), [-1])
+
+
+def _counts(pieces: Pieces) -> tf.Tensor:
+    return pieces.row_splits[1:] - pieces.row_splits[:-1]
+
+
+def _longest_first(first: tf.Tensor, second: tf.Tensor, room: int) -> list[tf.Tensor]:
+    """Each text may keep half of the room, and whatever the other leaves. An odd place goes to the longer one."""
+    share = (room + tf.cast(first > second, tf.int32)) // 2
+    first = tf.minimum(first, tf.maximum(share, room - second))
+    return [first, tf.minimum(second, room - first)]

@@ -1,0 +1,1 @@
+"""The recipe, the optimizer and the train function."""

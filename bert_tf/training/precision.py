@@ -1,0 +1,38 @@
+"""Mixed precision, for the train step only: a model is scored and served in float32."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+
+_CPU_INFO = Path("/proc/cpuinfo")
+
+
+def training_policy(precision: str) -> str:
+    """Return the Keras dtype policy for a recipe's `precision`."""
+    mixed = has_fast_bfloat16() if precision == "auto" else precision == "bfloat16"
+    return "mixed_bfloat16" if mixed else "float32"
+
+
+def has_fast_bfloat16() -> bool:
+    """Without these instructions bfloat16 is emulated, and slower than float32."""
+    if gpus := tf.config.get_visible_devices("GPU"):
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        return all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in details)
+    return _CPU_INFO.is_file() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(_CPU_INFO.read_text().split())
+
+
+@contextlib.contextmanager
+def computing_in(model: keras.Layer, policy: str) -> Iterator[None]:
+    """Switch every layer's dtype policy while a step is traced. Variables stay float32."""
+    layers = model._flatten_layers()  # Keras has no public walk over nested layers.
+    before = [layer.dtype_policy for layer in layers]
+    try:
+        for layer in layers:
+            layer.dtype_policy = policy
+        yield
+    finally:
+        for layer, own_policy in zip(layers, before, strict=True):
+            layer.dtype_policy = own_policy

@@ -1,0 +1,1 @@
+"""Model sizes (`sizes/`) and training recipes (`recipes/`), as TOML files."""
