@@ -55,6 +55,13 @@ def find_columns(sample: Sequence[Row], choice: ColumnChoice, labelled: bool, so
     width = _usual_width(sample)
     given = {_key(name) for name in dataclasses.astuple(choice) if name and not name.isdecimal()}
     header = _find_header(sample, width, _KNOWN_NAMES | given)
+    if (
+        not labelled
+        and header is None
+        and len(sample[0].cells) == 1
+        and _key(sample[0].cells[0]) in _KNOWN_NAMES | given
+    ):
+        header, width = sample[0], 1  # One column, whose commas were not quoted.
     first_line = (header or next(row for row in sample if len(row.cells) >= width)).line
     body = [row for row in sample if row.line >= first_line and row is not header]
     width = max(width, len(header.cells)) if header else width
@@ -92,7 +99,9 @@ def find_columns(sample: Sequence[Row], choice: ColumnChoice, labelled: bool, so
     others = [index for index in others if not (header and keys[index] in _ROW_NUMBER_NAMES and index == 0)]
     if text is None:
         others.sort(key=lambda index: sum(map(len, values[index])))
-        if not (len(others) == 1 or (len(others) == 2 and label is None and _repeats(values[others[0]]))):
+        # Of two columns, the shorter may be a label: one that every row has, and that comes again.
+        has_label = len(others) == 2 and label is None and _repeats(values[others[0]])
+        if not (len(others) == 1 or (has_label and (labelled or all(len(row.cells) == width for row in body)))):
             raise unclear("it is not clear which column holds the text", "text_column")
         text = others.pop()
     if labelled and label is None:

@@ -14,7 +14,7 @@ from bert_tf.errors import InputError
 MAX_CELL_CHARACTERS = 10_000_000
 SAMPLE_ROWS = 1000
 # In order of preference: prose has many commas and no tabs.
-_SEPARATORS = "\t;|,"
+SEPARATORS = "\t;|,"
 _OTHER_FORMATS = {".json", ".jsonl", ".parquet", ".xls", ".xlsx", ".ods", ".gz", ".zip"}
 
 
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 class DelimitedFile:
     """Yields the rows that are not empty, as often as it is iterated, without holding them."""
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(self, path: Path, encoding: str | None = None, separators: str = SEPARATORS) -> None:
         if not path.is_file():
             raise InputError(f"{path}: no such file")
         if path.suffix.lower() in _OTHER_FORMATS:
@@ -34,7 +34,7 @@ class DelimitedFile:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
         self.path = path
         self.encoding = encoding or _detect_encoding(path)
-        self.separator = self._find_separator()
+        self.separator = self._find_separator(separators)
         self._quoted = self._is_quoted()
 
     def __iter__(self) -> Iterator[Row]:
@@ -61,7 +61,7 @@ class DelimitedFile:
                 f" doubled, and a cell holds at most {MAX_CELL_CHARACTERS:,} characters"
             ) from error
 
-    def _find_separator(self) -> str:
+    def _find_separator(self, separators: str) -> str:
         """Take the one that cuts nearly all rows into the same number of cells."""
 
         def regularity(separator: str) -> float:
@@ -74,7 +74,7 @@ class DelimitedFile:
                 shares += [count / len(widths) for count in counts.values()]
             return max(shares)
 
-        best = max(_SEPARATORS, key=regularity)
+        best = max(separators, key=regularity)
         if regularity(best) > 0.5:
             return best
         # A single column. In a CSV file its commas are quoted; in any other file they are just text.
@@ -82,16 +82,22 @@ class DelimitedFile:
 
     def _is_quoted(self) -> bool:
         """GLUE's files have bare quotes, which CSV's rules would choke on or, worse, use to merge rows."""
-        plain = (len(row.cells) for row in self._parse(self.separator, quoted=False, strict=True))
-        widths = collections.Counter(plain)
-        table_widths = {width: count for width, count in widths.items() if width > 1}
+        widths = collections.Counter(len(row.cells) for row in self._parse(self.separator, quoted=False, strict=True))
+        table_widths = widths.keys() - {1}
+        if not table_widths and self.path.suffix.lower() == ".txt":
+            return False
         try:
             quoted_rows = sum(1 for _ in self._parse(self.separator, quoted=True, strict=True))
         except _ParseError:
             return self.separator != "\t" and len(table_widths) != 1
-        # A quoted line break leaves a short line behind, unless quotes swallowed whole rows.
-        lines_are_rows = len(widths) == 1 and (bool(table_widths) or self.path.suffix.lower() == ".txt")
+        # A line break inside quotes leaves a short line behind; quotes that swallow whole rows leave none.
+        table_lines = widths.total() - self._title_lines()
+        lines_are_rows = len(table_widths) == 1 and widths[max(table_widths)] == table_lines
         return not (self.separator == "\t" and lines_are_rows and quoted_rows != widths.total())
+
+    def _title_lines(self) -> int:
+        rows = self._parse(self.separator, quoted=False, strict=True)
+        return sum(1 for _ in itertools.takewhile(lambda row: len(row.cells) == 1 and '"' not in row.cells[0], rows))
 
 
 class _ParseError(InputError):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from absl import logging
 
 from bert_tf.data.columns import ColumnChoice, find_columns
-from bert_tf.data.delimited import SAMPLE_ROWS, DelimitedFile
+from bert_tf.data.delimited import SAMPLE_ROWS, SEPARATORS, DelimitedFile
 from bert_tf.errors import InputError
 
 
@@ -22,7 +22,9 @@ def read_examples(
     path: str | Path, labelled: bool = True, choice: ColumnChoice | None = None, encoding: str | None = None
 ) -> Iterator[Example]:
     """Yield every row of a CSV or TSV file, in order. What is skipped or mended on the way is logged."""
-    file = DelimitedFile(Path(path).expanduser(), encoding)
+    # In a .txt file of texts alone, commas and semicolons are prose.
+    is_prose = not labelled and Path(path).suffix.lower() == ".txt"
+    file = DelimitedFile(Path(path).expanduser(), encoding, "\t" if is_prose else SEPARATORS)
     sample = list(itertools.islice(file, SAMPLE_ROWS))
     if not sample:
         raise InputError(f"{path} is empty")

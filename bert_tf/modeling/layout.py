@@ -19,7 +19,7 @@ class StaticLayout:
     """
 
     def __init__(self, example_ids: tf.Tensor, config: BertConfig) -> None:
-        """`example_ids` is `[batch, length]`: 0 on padding, and one positive number per example of a row."""
+        """`example_ids` is `[batch, length]`: 0 on padding, and 1, 2, ... on the examples of a row."""
         self._example_ids = example_ids
         self._config = config
         self._batch, self._length = tf.unstack(tf.shape(example_ids))
@@ -47,7 +47,9 @@ class StaticLayout:
         columns = tf.range(self._length)
         same_example = self._example_ids[:, :, None] == self._example_ids[:, None, :]
         first_column = tf.reduce_min(tf.where(same_example, columns, self._length), axis=-1)
-        return self.flatten(tf.where(self._example_ids > 0, columns - first_column, 0))
+        # A row's first example counts from column 0 even if padding precedes it, as in transformers.
+        start = tf.where(self._example_ids > 1, first_column, 0)
+        return self.flatten(tf.where(self._example_ids > 0, columns - start, 0))
 
     def attention_bias(self, queries: "StaticLayout") -> tf.Tensor:
         """`[batch, 1, queries, length]`, to add to the attention scores."""
@@ -92,8 +94,7 @@ class GatheredLayout(StaticLayout):
         return tf.reshape(heads, [-1, self._config.hidden_size])
 
     def position_ids(self) -> tf.Tensor:
-        first_column = tf.argmax(self._example_ids, axis=1, output_type=tf.int32)
-        return self.flatten(tf.maximum(tf.range(self._length) - first_column[:, None], 0))
+        return self._cell_of_token % self._length
 
     def attention_bias(self, queries: StaticLayout) -> tf.Tensor:
         return tf.where(self._example_ids[:, None, None, :] > 0, 0.0, _MASKED_SCORE)

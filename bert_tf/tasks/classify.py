@@ -62,12 +62,12 @@ class TextClassifier(TaskModel):
     def from_checkpoint(cls, checkpoint: Checkpoint, labels: Sequence[Any] | None = None, **kwargs: Any) -> Self:
         stored = stored_labels(checkpoint)
         if labels is None and not stored:
-            kind = checkpoint.description.get("problem_type") or listing(
-                checkpoint.description.get("architectures") or []
-            )
+            stated = {
+                key: value for key in ("architectures", "problem_type") if (value := checkpoint.description.get(key))
+            }
             raise InputError(
-                f"{checkpoint.name} has no head for single-label classification{f' (it is {kind})' if kind else ''};"
-                " fine-tune it first, giving it labels"
+                f"{checkpoint.name} has no head for single-label classification; fine-tune it first, giving it labels."
+                + (f" Its config says: {stated}" if stated else "")
             )
         labels = _label_names(stored if labels is None else labels)
         keeps_head = sorted(labels) == sorted(stored) or stored == _placeholders(len(labels))

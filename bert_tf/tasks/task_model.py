@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import math
 import random
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -312,7 +313,13 @@ class TaskModel(keras.Model):
             truncated = tf.cast(self._tokenize(batch[0])["truncated"], tf.int32)
             return totals + tf.stack([1, tf.size(truncated), tf.reduce_sum(truncated)])
 
-        steps, rows, truncated = texts.reduce(tf.zeros([3], tf.int32), count).numpy().tolist()
+        try:
+            steps, rows, truncated = texts.reduce(tf.zeros([3], tf.int32), count).numpy().tolist()
+        except tf.errors.InvalidArgumentError as error:
+            # tf.data hands on only the text of an error in its pipeline.
+            if ours := re.search(r"InputError: (?:row \d+: )?(.*)", error.message):
+                raise InputError(ours[1]) from None
+            raise
         if rows == 0:
             raise InputError("there are no texts")
         if truncated:
