@@ -5,15 +5,14 @@ from pathlib import Path
 
 import grpc
 from absl import logging
-from tensorflow_serving.apis import get_model_status_pb2, model_pb2, status_pb2
+from tensorflow_serving.apis import model_pb2, status_pb2
+from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse, ModelVersionStatus
 
 from bert_tf.checkpoints.graph_model import list_versions
 from bert_tf.errors import InputError
 
 from .servable import Servable
 from .status import RequestError
-
-_Status = get_model_status_pb2.ModelVersionStatus
 
 
 class ModelVersions:
@@ -30,7 +29,7 @@ class ModelVersions:
             )
             raise InputError(f"{base_path} holds no numbered versions{hint}")
         self.name, self._base_path = name, base_path
-        self._statuses: dict[int, _Status] = {}
+        self._statuses: dict[int, ModelVersionStatus] = {}
         self._failed_files: object = None
         self._load(*versions.popitem())
 
@@ -46,7 +45,7 @@ class ModelVersions:
             raise RequestError(f"Servable not found for request: {wanted}", grpc.StatusCode.NOT_FOUND)
         return current
 
-    def status(self, spec: model_pb2.ModelSpec) -> get_model_status_pb2.GetModelStatusResponse:
+    def status(self, spec: model_pb2.ModelSpec) -> GetModelStatusResponse:
         if not spec.name:
             raise RequestError("Missing model name")
         statuses = [
@@ -58,7 +57,7 @@ class ModelVersions:
             wanted = f"version {spec.version.value}"
         if not statuses:
             raise RequestError(f"Could not find {wanted} of model {spec.name}", grpc.StatusCode.NOT_FOUND)
-        return get_model_status_pb2.GetModelStatusResponse(model_version_status=statuses)
+        return GetModelStatusResponse(model_version_status=statuses)
 
     def poll(self, seconds: float, stop: threading.Event) -> None:
         while not stop.wait(seconds):
@@ -80,19 +79,19 @@ class ModelVersions:
             old_version = self._current.version
             self._load(version, versions[version])
             self._failed_files = None
-            self._record(old_version, _Status.END)
+            self._record(old_version, ModelVersionStatus.END)
 
     def _load(self, version: int, folder: Path) -> None:
-        self._record(version, _Status.LOADING)
+        self._record(version, ModelVersionStatus.LOADING)
         try:
             self._current = Servable(self.name, version, folder)
         except Exception as error:  # Whatever is wrong with the files, the server must outlive it.
-            self._record(version, _Status.END, str(error))
+            self._record(version, ModelVersionStatus.END, str(error))
             raise InputError(f"version {version} of {self.name} failed to load: {error}") from error
-        self._record(version, _Status.AVAILABLE)
+        self._record(version, ModelVersionStatus.AVAILABLE)
         logging.info("Loaded version %d of %s.", version, self.name)
 
     def _record(self, version: int, state: int, error: str = "") -> None:
         code = grpc.StatusCode.UNKNOWN if error else grpc.StatusCode.OK
         outcome = status_pb2.StatusProto(error_code=code.value[0], error_message=error)
-        self._statuses[version] = _Status(version=version, state=state, status=outcome)
+        self._statuses[version] = ModelVersionStatus(version=version, state=state, status=outcome)

@@ -1,5 +1,6 @@
 """`bert-tf finetune`"""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -36,6 +37,11 @@ def run(values: flags.FlagValues) -> None:
         [labels[index] for index in ids_of(examples, labels, path)]
         for examples, path in ((train, values.train), (dev, values.dev))
     )
+    counts = collections.Counter(train_labels)
+    if lone := [
+        f'"{name}" (line {row.line})' for row, name in zip(train, train_labels, strict=True) if counts[name] == 1
+    ]:
+        logging.warning("%s: labels that occur only once may be typing mistakes: %s", values.train, listing(lone, 5))
     with staging_folder(beside=out if out.is_dir() else out.parent):
         pass  # Finds an --out that cannot be written before the training, not after it.
     logging.info("Training on %d examples with %d labels: %s", len(train), len(labels), listing(labels))

@@ -5,7 +5,7 @@ import csv
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import charset_normalizer
 
@@ -47,7 +47,7 @@ class DelimitedFile:
                 first = file.readline().removeprefix("\ufeff")
                 # Excel's hint, such as "sep=;", is not a row.
                 lines = itertools.chain(["" if first.lower().startswith("sep=") else first], file)
-                quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+                quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
                 reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict, skipinitialspace=True)
                 for cells in reader:
                     if any(map(str.strip, cells)):

@@ -9,7 +9,8 @@ from absl import logging
 
 from bert_tf.data.columns import ColumnChoice, find_columns
 from bert_tf.data.delimited import SAMPLE_ROWS, SEPARATORS, DelimitedFile
-from bert_tf.errors import InputError
+from bert_tf.data.labels import is_missing
+from bert_tf.errors import InputError, listing
 
 
 class Example(NamedTuple):
@@ -36,6 +37,7 @@ def read_examples(
         logging.info("%s: line %d is the header.", path, header.line)
 
     rejoined: list[int] = []
+    blank: list[int] = []
     count = 0
     for line, cells in file:
         if line < columns.first_line:
@@ -54,13 +56,20 @@ def read_examples(
             rejoined.append(line)
         cells += [""] * (columns.width - len(cells))
         label = "" if columns.label is None else cells[columns.label].strip()
-        if labelled and not label:
-            raise InputError(f"{path} line {line}: the label is missing")
+        if labelled and is_missing(label):
+            raise InputError(f"{path} line {line}: the label is missing" + (f' ("{label}")' if label else ""))
+        texts = tuple(cells[index].strip() for index in columns.texts)
+        if not all(texts):
+            blank.append(line)
         count += 1
-        yield Example(line, tuple(cells[index].strip() for index in columns.texts), label)
+        yield Example(line, texts, label)
 
     if count == 0:
         raise InputError(f"{path} has a header but no rows")
+    if len(blank) == count:
+        raise InputError(f"{path}: the text is empty in every row; check --text_column")
+    if blank:
+        logging.warning("%s: %d rows have an empty text, and are kept: line %s.", path, len(blank), listing(blank, 5))
     if rejoined:
         logging.warning(
             "%s: in %d rows, from line %d, the text ran past the last column and was joined up again.",

@@ -2,25 +2,33 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from bert_tf.errors import InputError, listing
 
-_INTEGER = re.compile(r"[+-]?\d{1,18}(\.0*)?")
+_INTEGER = re.compile(r"[+-]?\d{1,18}")
+_WHOLE_FLOAT = re.compile(r"[+-]?\d{1,15}\.0*|\d(\.\d+)?[eE]\+0\d")
+_NO_VALUE = re.compile(r"|nan|NaN|#N/A|#[A-Z/0]+[!?]")
 
 
 def label_name(value: object) -> str:
     """Spell a label as text. A table library may have turned 1 into 1.0, or text into bytes."""
     name = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
-    return name.partition(".")[0] if _INTEGER.fullmatch(name) else name
+    return str(int(float(name))) if _WHOLE_FLOAT.fullmatch(name) and float(name).is_integer() else name
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell is empty, or holds what pandas or a spreadsheet writes in place of a value."""
+    return bool(_NO_VALUE.fullmatch(cell))
 
 
 def discover_labels(values: Iterable[object]) -> list[str]:
     """The distinct labels, sorted. Spellings that differ only in case are one label, spelt the commonest way."""
     counts = collections.Counter(map(label_name, values))
-    by_key = {name.casefold(): name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    by_key = {_key(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
     numeric = all(_INTEGER.fullmatch(key) for key in by_key)
     return [by_key[key] for key in (sorted(by_key, key=int) if numeric else sorted(by_key))]
 
@@ -32,16 +40,20 @@ def label_ids(
     ids: dict[str, int] = {}
     if not any(_INTEGER.fullmatch(label) for label in labels):
         ids |= {str(index): index for index in range(len(labels))}
-    ids |= {label.casefold(): index for index, label in enumerate(labels)}
+    ids |= {_key(label): index for index, label in enumerate(labels)}
     ids |= {label: index for index, label in enumerate(labels)}
 
     found = []
     for row, value in enumerate(values):
         name = label_name(value)
-        index = ids.get(name, ids.get(name.casefold()))
+        index = ids.get(name, ids.get(_key(name)))
         if index is None and isinstance(value, bool | np.bool_):
             index = ids.get(str(int(value)))
         if index is None:
             raise InputError(f'{where(row)}: label "{name}" is not one of: {listing(labels)}')
         found.append(index)
     return np.array(found, np.int32)
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()

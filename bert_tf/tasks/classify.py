@@ -116,15 +116,6 @@ class TextClassifier(TaskModel):
         """
         super().compile(optimizer=optimizer, loss=_on_logits(loss), **{"metrics": ["accuracy"], **kwargs})
 
-    def fit(self, *args: Any, class_weight: Mapping[Any, float] | None = None, **kwargs: Any) -> Any:
-        """See `TaskModel.fit`. Labels, and the keys of `class_weight`, are names or indices."""
-        if class_weight is not None:
-            ids = label_ids(class_weight, self.labels, where=lambda _: "class_weight").tolist()
-            class_weight = dict.fromkeys(range(len(self.labels)), 1.0) | dict(
-                zip(ids, class_weight.values(), strict=True)
-            )
-        return super().fit(*args, class_weight=class_weight, **kwargs)
-
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "labels": self.labels}
 
@@ -137,6 +128,10 @@ class TextClassifier(TaskModel):
                 f"expected one label name or index for each text, but the labels have shape {labels.shape}"
             )
         return label_ids(labels.ravel(), self.labels)
+
+    def _weights_by_target(self, class_weight: Mapping[Any, float]) -> dict[int, float]:
+        ids = label_ids(class_weight, self.labels, where=lambda _: "class_weight").tolist()
+        return dict.fromkeys(range(len(self.labels)), 1.0) | dict(zip(ids, class_weight.values(), strict=True))
 
     def _head_weights(self) -> Weights:
         return names.layer_weights(_HEAD, self.classifier)

@@ -4,8 +4,7 @@ import dataclasses
 import importlib
 import math
 import random
-import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -19,7 +18,7 @@ from bert_tf.checkpoints.config_file import format_config
 from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.checkpoints.folder import Weights, write_folder
 from bert_tf.data.batching import Features, encoder_inputs, with_static_width
-from bert_tf.data.splits import stratified_split
+from bert_tf.data.labelled import LabelledTexts, survey
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, check_pairs, text_batches, text_columns
 from bert_tf.errors import InputError
 from bert_tf.tasks.answers import Answers, to_numpy
@@ -37,6 +36,10 @@ class TaskModel(keras.Model):
 
     task: ClassVar[str]
     transformers_head: ClassVar[str]
+    # Set by Keras.
+    optimizer: Any
+    train_function: Any
+    test_function: Any
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class TaskModel(keras.Model):
         for layer in encoder._flatten_layers():
             layer.dtype_policy = "float32"
         self.encoder, self.tokenizer, self.pairs = encoder, tokenizer, pairs
-        self._answer_function: Callable[..., Answers] | None = None
+        self._answer_function: Any = None
         self.max_length = (
             min(DEFAULT_MAX_LENGTH, encoder.config.max_position_embeddings) if max_length is None else max_length
         )
@@ -69,6 +72,9 @@ class TaskModel(keras.Model):
 
     def _targets(self, labels: np.ndarray) -> np.ndarray:
         """Turn the caller's labels into what the loss reads."""
+        raise NotImplementedError
+
+    def _weights_by_target(self, class_weight: Mapping[Any, float]) -> dict[int, float]:
         raise NotImplementedError
 
     def _head_weights(self) -> Weights:
@@ -155,12 +161,14 @@ class TaskModel(keras.Model):
         sample_weight: Any = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
+        *,
         validation_batch_size: int | None = None,
         recipe: Recipe | str | Path | None = None,
         **kwargs: Any,
     ) -> keras.callbacks.History:
         """Keras's `fit`, on texts. Any field of `Recipe` may be given by name, such as `learning_rate=3e-5`.
 
+        Labels, and the keys of `class_weight`, are names or indices.
         Unless `compile` was given an optimizer, each call is a whole run of the recipe, from warm-up to a rate of 0.
         """
         recipe = self._resolve_recipe(recipe, {"batch_size": batch_size, "epochs": epochs}, kwargs)
@@ -169,35 +177,26 @@ class TaskModel(keras.Model):
         if not self.compiled:
             self.compile()
 
-        if validation_split and validation_data is None:
-            if isinstance(x, tf.data.Dataset):
-                raise InputError("validation_split needs data in memory; with a tf.data.Dataset give validation_data")
-            data = self._in_memory(x, y, sample_weight)
-            x, validation_data = (
-                tf.data.Dataset.from_tensor_slices(
-                    tf.nest.map_structure(lambda column, rows=rows: tf.gather(column, rows), data)
-                )
-                for rows in stratified_split(data[1], validation_split, seed)
-            )
-            y = sample_weight = None
-        texts = self._text_batches(x, y, sample_weight, recipe.batch_size, seed if shuffle else None)
+        training = LabelledTexts(x, y, sample_weight)
+        validation = None if validation_data is None else LabelledTexts.of(validation_data)
+        if validation_split and validation is None:
+            training, validation = training.split(self._targets, validation_split, seed)
+        texts = self._text_batches(training, recipe.batch_size, seed if shuffle else None)
         self.pairs = "text_pair" in texts.element_spec[0]
-        if validation_data is not None:
-            parts = (validation_data,) if isinstance(validation_data, tf.data.Dataset) else tuple(validation_data)
-            validation_x, validation_y, validation_weight = keras.utils.unpack_x_y_sample_weight(parts)
+        if validation is not None:
             size = validation_batch_size or recipe.batch_size
-            validation_data = self._token_batches(
-                self._text_batches(validation_x, validation_y, validation_weight, size)
-            )
+            validation_data = self._token_batches(self._text_batches(validation, size))
 
         if steps_per_epoch is None:
-            epoch_steps = self._survey(texts)
+            epoch_steps, rows, truncated = survey(texts, self._tokenize)
             texts = texts.apply(tf.data.experimental.assert_cardinality(epoch_steps))
+            if truncated:
+                logging.warning("%d of %d texts are cut to max_length=%d tokens.", truncated, rows, self.max_length)
         else:
             epoch_steps, texts = steps_per_epoch, texts.repeat()
         total_steps = recipe.max_steps or recipe.epochs * epoch_steps
-        self._prepare_optimizer(recipe, total_steps, first_step=initial_epoch * epoch_steps)
         self._train_settings, self.train_function = (seed, training_policy(recipe.precision)), None
+        self._prepare_optimizer(recipe, total_steps, first_step=initial_epoch * epoch_steps)
         if recipe.max_steps and total_steps % epoch_steps:
             callbacks = [
                 *keras.tree.flatten(callbacks or []),
@@ -212,7 +211,7 @@ class TaskModel(keras.Model):
             callbacks=callbacks,
             validation_data=validation_data,
             shuffle=False,
-            class_weight=class_weight,
+            class_weight=None if class_weight is None else self._weights_by_target(class_weight),
             initial_epoch=initial_epoch,
             steps_per_epoch=steps_per_epoch,
             **kwargs,
@@ -233,7 +232,9 @@ class TaskModel(keras.Model):
         if not self.compiled:
             self.compile()
         if not kwargs.get("_use_cached_eval_dataset"):  # How `fit` asks for the batches that it already holds.
-            x = self._token_batches(self._text_batches(x, y, sample_weight, batch_size or Recipe.batch_size))
+            x = self._token_batches(
+                self._text_batches(LabelledTexts(x, y, sample_weight), batch_size or Recipe.batch_size)
+            )
         return super().evaluate(x, verbose=verbose, **kwargs)
 
     def train_step(self, data: Any) -> step.Logs:
@@ -241,11 +242,11 @@ class TaskModel(keras.Model):
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
-            self.train_function: Any = step.step_function(self, self.train_step)
+            self.train_function = step.step_function(self, self.train_step)
 
     def make_test_function(self, force: bool = False) -> None:
         if force or self.test_function is None:
-            self.test_function: Any = step.step_function(self, self.test_step)
+            self.test_function = step.step_function(self, self.test_step)
 
     def _has_own_optimizer(self) -> bool:
         return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
@@ -264,38 +265,15 @@ class TaskModel(keras.Model):
 
     def _prepare_optimizer(self, recipe: Recipe, total_steps: int, first_step: int) -> None:
         if not self._has_own_optimizer():
-            self.optimizer: Any = RecipeOptimizer(recipe, total_steps)
+            self.optimizer = RecipeOptimizer(recipe, total_steps)
             self.optimizer.iterations.assign(first_step)
         if not self.optimizer.built:
             self.optimizer.build(self.trainable_weights)
 
-    def _in_memory(self, texts: Any, labels: Any, weights: Any) -> tuple[Any, ...]:
-        if labels is None:
-            raise InputError("labels are missing: pass them as the second argument")
-        columns = text_columns(texts)
-        data = [self._targets(np.asarray(labels, dtype=object))]
-        data += [] if weights is None else [np.asarray(weights, np.float32)]
-        for name, values in zip(("labels", "sample weights"), data, strict=False):
-            if len(values) != len(columns["text"]):
-                raise InputError(f"there are {len(columns['text'])} texts, but {len(values)} {name}")
-        if len(data[0]) == 0:
-            raise InputError("there are no texts")
-        return (columns, *data)
-
-    def _text_batches(self, x: Any, y: Any, weights: Any, batch_size: int, seed: int | None = None) -> tf.data.Dataset:
-        """Return batches of `(columns, targets)` or `(columns, targets, weights)`."""
-        if not isinstance(x, tf.data.Dataset):
-            batches = text_batches(tf.data.Dataset.from_tensor_slices(self._in_memory(x, y, weights)), batch_size, seed)
-        else:
-            batches = text_batches(x, batch_size, seed)
-            if y is not None or weights is not None or len(batches.element_spec) == 1:
-                raise InputError("a tf.data.Dataset must yield (texts, labels) or (texts, labels, weights) by itself")
-            batches = batches.map(lambda columns, labels, *rest: (columns, self._graph_targets(labels), *rest))
+    def _text_batches(self, data: LabelledTexts, batch_size: int, shuffle_seed: int | None = None) -> tf.data.Dataset:
+        batches = data.batches(self._targets, batch_size, shuffle_seed)
         check_pairs(self.pairs, batches.element_spec[0])
         return batches
-
-    def _graph_targets(self, labels: tf.Tensor) -> tf.Tensor:
-        return tf.ensure_shape(tf.numpy_function(self._targets, [labels], tf.int32, stateful=False), [None])
 
     def _token_batches(self, texts: tf.data.Dataset) -> tf.data.Dataset:
         def tokenize(columns: dict[str, tf.Tensor], targets: tf.Tensor, *weights: tf.Tensor) -> tuple[Any, ...]:
@@ -303,28 +281,6 @@ class TaskModel(keras.Model):
             return (with_static_width(features) if self.jit_compile else features, targets, *weights)
 
         return texts.map(tokenize).prefetch(2)
-
-    def _survey(self, texts: tf.data.Dataset) -> int:
-        """Count the batches, which the schedule needs. The pass also finds bad labels before training starts."""
-        if texts.cardinality() == tf.data.INFINITE_CARDINALITY:
-            raise InputError("the data set repeats for ever, so fit() needs steps_per_epoch")
-
-        def count(totals: tf.Tensor, batch: tuple[Any, ...]) -> tf.Tensor:
-            truncated = tf.cast(self._tokenize(batch[0])["truncated"], tf.int32)
-            return totals + tf.stack([1, tf.size(truncated), tf.reduce_sum(truncated)])
-
-        try:
-            steps, rows, truncated = texts.reduce(tf.zeros([3], tf.int32), count).numpy().tolist()
-        except tf.errors.InvalidArgumentError as error:
-            # tf.data hands on only the text of an error in its pipeline.
-            if ours := re.search(r"InputError: (?:row \d+: )?(.*)", error.message):
-                raise InputError(ours[1]) from None
-            raise
-        if rows == 0:
-            raise InputError("there are no texts")
-        if truncated:
-            logging.warning("%d of %d texts are cut to max_length=%d tokens.", truncated, rows, self.max_length)
-        return steps
 
     # Saving.
 
@@ -350,9 +306,6 @@ class TaskModel(keras.Model):
     def from_config(cls, config: dict[str, Any]) -> Self:
         encoder = keras.saving.deserialize_keras_object(config["encoder"])
         return cls(**{**config, "encoder": encoder, "tokenizer": Tokenizer(**config["tokenizer"])})
-
-    def get_compile_config(self) -> Any:
-        return super().get_compile_config()
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))

@@ -114,7 +114,7 @@ class _Grid:
     """Says, for each cell of `[batch, longest]`, which special token or piece goes there."""
 
     def __init__(self, segments: list[Pieces], kept: list[tf.Tensor]) -> None:
-        self.length = sum(kept) + 1 + len(segments)
+        self.length = tf.add_n(kept) + 1 + len(segments)
         self.columns = tf.range(tf.maximum(tf.reduce_max(self.length), 1))[None]
         self.padding_mask = self.columns < self.length[:, None]
         # Cells index [PAD], [CLS], [SEP] and then the pieces of each segment.

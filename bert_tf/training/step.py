@@ -38,15 +38,15 @@ def step_function(model: keras.Model, step: Callable[[Any], Logs]) -> Callable[[
     if (replicas := model.distribute_strategy.num_replicas_in_sync) > 1:
         raise InputError(f"the model was made under a strategy with {replicas} replicas; only one is supported")
 
-    function = step if model.run_eagerly else None
+    functions: dict[str, Callable[[Any], Logs]] = {}
 
     def run(iterator: Any) -> Logs:
-        nonlocal function
-        if function is None:
-            # `train_on_batch` and `test_on_batch` pass a plain generator, which has no spec.
-            signature = [iterator.element_spec] if hasattr(iterator, "element_spec") else None
-            function = tf.function(step, signature, jit_compile=model.jit_compile, autograph=False)
-        logs = [function(batch) for batch in itertools.islice(iterator, model.steps_per_execution)]
+        # `train_on_batch` and `test_on_batch` pass a plain generator, which has no spec.
+        signature = [iterator.element_spec] if hasattr(iterator, "element_spec") else None
+        if (key := repr(signature)) not in functions:
+            traced = tf.function(step, signature, jit_compile=model.jit_compile, autograph=False)
+            functions[key] = step if model.run_eagerly else traced
+        logs = [functions[key](batch) for batch in itertools.islice(iterator, model.steps_per_execution)]
         if not logs:
             raise StopIteration
         return logs[-1]

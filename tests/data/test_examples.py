@@ -104,6 +104,8 @@ def test_columns_and_encoding_can_be_named(tmp_path):
         ("", "is empty"),
         ("text,label\n", "a header but no rows"),
         (table() + "No label here\n", "line 7: the label is missing"),
+        (table() + "A failed formula,#DIV/0!\n", "line 7: the label is missing"),
+        ("text,label\n,pos\n,neg\n", "empty in every row"),
         (table() + "Well, no,neg\n", "line 7: 3 cells"),
         (table() + '"Never closed,neg\nNext,pos\n', "line 7: unexpected end of data"),
         ("title,summary,label\nA,B,x\nC,D,x\n", '--text_column a name or number from: 1 "title", 2 "summary"'),

@@ -10,7 +10,8 @@ from bert_tf.data.splits import stratified_split
 
 def test_spellings_of_one_label_are_merged():
     assert discover_labels(["Spam", "ham ", "spam", "spam", "HAM", "ham"]) == ["ham", "spam"]
-    assert discover_labels(["10", "2", 2.0, "1.0", 1]) == ["1", "2", "10"]
+    assert discover_labels(["10", "2", 2.0, "1.0", 1, "1.000e+01"]) == ["1", "2", "10"]
+    assert discover_labels(["café", "cafe\u0301", "café", "tea"]) == ["café", "tea"]
 
 
 def test_integers_index_the_labels_unless_they_are_names():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_text
+from bert_tf.export import verification
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorflow_serving.apis import prediction_log_pb2
@@ -15,7 +16,6 @@ from tensorflow_serving.apis import prediction_log_pb2
 import bert_tf
 from bert_tf.checkpoints.graph_model import WARMUP_FILE, GraphModel
 from bert_tf.data.examples import read_examples
-from bert_tf.export import verification
 from tests.resources import ROOT, SST2, TEXTS, TINY, shared
 
 

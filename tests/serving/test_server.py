@@ -11,6 +11,7 @@ import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
+from bert_tf.serving.status import MAX_REQUEST_BYTES, MAX_ROWS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorflow_serving.apis import (
@@ -21,7 +22,6 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from bert_tf.serving.status import MAX_REQUEST_BYTES, MAX_ROWS
 from tests.resources import TEXTS, Server, bert_tf_command, free_ports, wait_until
 
 

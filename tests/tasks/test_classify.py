@@ -51,6 +51,12 @@ def test_evaluate_scores_what_predict_answers(trained, sample):
     assert trained.evaluate(texts, labels, verbose=0, return_dict=True) == pytest.approx(expected, rel=1e-4)
 
 
+def test_evaluate_takes_weights_after_a_call_without_them(trained, sample):
+    texts, labels = sample[0][:4], ["billing"] * 4
+    plain = trained.evaluate(texts, labels, verbose=0)[0]
+    assert trained.evaluate(texts, labels, sample_weight=[3] * 4, verbose=0)[0] == pytest.approx(3 * plain)
+
+
 def test_predict_takes_every_container(trained):
     expected = trained.predict(TEXTS)
     containers = [

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint benchmark
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN")
+
+test: .venv/dev-installed .venv-tf219/installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy bert_tf export serving
+
+benchmark: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# $(call environment,FOLDER,REQUIREMENTS)
+environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)
+
+.venv/installed: requirements.txt pyproject.toml
+	$(call environment,.venv,$<)
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv/dev-installed: requirements-dev.txt .venv/installed
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+.venv-tf219/installed: tests/export/requirements-tf219.txt
+	$(call environment,$(@D),$<)
+	touch $@
+
+.venv-peers/installed: benchmarks/requirements.txt
+	$(call environment,$(@D),$<)
+	touch $@
