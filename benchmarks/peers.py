@@ -35,7 +35,6 @@ class OnnxRuntime(Predictor):
 
         fused = optimizer.optimize_model(str(_onnx(folder)), "bert", num_heads=12, hidden_size=768)
         fused.save_model_to_file(str(folder / "fused.onnx"))
-        print("ONNX Runtime's fusions:", fused.get_fused_operator_statistics(), file=sys.stderr)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = _CORES
 

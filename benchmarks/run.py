@@ -17,6 +17,7 @@ from absl import app, flags
 from timing import UNTIMED_STEPS, Job
 
 import bert_tf
+from bert_tf.cli.startup import start_quietly
 from bert_tf.data.examples import read_examples
 
 HERE = Path(__file__).resolve().parent
@@ -135,6 +136,7 @@ def main(_: list[str]) -> None:
     cases = [CASES[name] for name in _CASES.value]
     if absent := sorted({case.file for case in cases if not (Path(_DATA.value) / case.file).is_file()}):
         sys.exit(f"{_DATA.value} lacks {', '.join(absent)}; give --data or --cases (see docs/performance.md)")
+    start_quietly()
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         model = bert_tf.TextClassifier.from_pretrained(MODEL, labels=["0", "1"], max_length=512)

@@ -14,6 +14,7 @@ import grpc
 from absl import app, flags
 
 from bert_tf import InputError
+from bert_tf.cli.startup import start_quietly
 from bert_tf.data.examples import read_examples
 
 SAMPLE = Path(__file__).with_name("support_messages.csv")
@@ -43,6 +44,7 @@ def ask_rest(port: int, columns: dict[str, list[str]]) -> list[tuple[str, float]
 
 
 def ask_grpc(channel: grpc.Channel, columns: dict[str, list[str]]) -> list[tuple[str, float]]:
+    start_quietly()  # The client's messages import TensorFlow.
     from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
     request = predict_pb2.PredictRequest(model_spec={"name": "demo"})

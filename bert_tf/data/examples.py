@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from absl import logging
 
-from bert_tf.data.columns import ColumnChoice, find_columns
+from bert_tf.data.columns import ColumnChoice, Columns, find_columns
 from bert_tf.data.delimited import SAMPLE_ROWS, SEPARATORS, DelimitedFile
 from bert_tf.data.labels import is_missing
 from bert_tf.errors import InputError, listing
@@ -22,7 +22,7 @@ class Example(NamedTuple):
 def read_examples(
     path: str | Path, labelled: bool = True, choice: ColumnChoice | None = None, encoding: str | None = None
 ) -> Iterator[Example]:
-    """Yield every row of a CSV or TSV file, in order. What is skipped or mended on the way is logged."""
+    """Stream every row of a CSV or TSV file, in order. What is skipped or mended on the way is logged."""
     # In a .txt file of texts alone, commas and semicolons are prose.
     is_prose = not labelled and Path(path).suffix.lower() == ".txt"
     file = DelimitedFile(Path(path).expanduser(), encoding, "\t" if is_prose else SEPARATORS)
@@ -30,12 +30,15 @@ def read_examples(
     if not sample:
         raise InputError(f"{path} is empty")
     columns = find_columns(sample, choice or ColumnChoice(), labelled, source=path)
-    header = columns.header
     if sample[0].line < columns.first_line:
         logging.warning("%s: the table starts at line %d; what is above it is skipped.", path, columns.first_line)
-    if header:
-        logging.info("%s: line %d is the header.", path, header.line)
+    if columns.header:
+        logging.info("%s: line %d is read as the header.", path, columns.header.line)
+    return _examples(file, columns)
 
+
+def _examples(file: DelimitedFile, columns: Columns) -> Iterator[Example]:
+    path, header = file.path, columns.header
     rejoined: list[int] = []
     blank: list[int] = []
     count = 0
@@ -56,7 +59,7 @@ def read_examples(
             rejoined.append(line)
         cells += [""] * (columns.width - len(cells))
         label = "" if columns.label is None else cells[columns.label].strip()
-        if labelled and is_missing(label):
+        if columns.label is not None and is_missing(label):
             raise InputError(f"{path} line {line}: the label is missing" + (f' ("{label}")' if label else ""))
         texts = tuple(cells[index].strip() for index in columns.texts)
         if not all(texts):
