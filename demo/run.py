@@ -44,7 +44,7 @@ def ask_rest(port: int, columns: dict[str, list[str]]) -> list[tuple[str, float]
 
 
 def ask_grpc(channel: grpc.Channel, columns: dict[str, list[str]]) -> list[tuple[str, float]]:
-    start_quietly()  # The client's messages import TensorFlow.
+    # These import TensorFlow, which has to wait for start_quietly().
     from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
     request = predict_pb2.PredictRequest(model_spec={"name": "demo"})
@@ -77,6 +77,7 @@ def serve_and_ask(base_path: Path, rows: list[tuple[str, ...]]) -> None:
 
 
 def main(_: list[str]) -> None:
+    start_quietly()
     train = _TRAIN.value or SAMPLE
     try:
         rows = [example.texts for example in read_examples(train)]
