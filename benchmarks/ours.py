@@ -58,7 +58,7 @@ class Fit:
 
     def run(self, job: Job) -> Job:
         ends: list[float] = []
-        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
         texts, labels = (list(itertools.chain(*job[key])) for key in ("batches", "labels"))
         self.model.fit(texts, labels, len(job["batches"][0]), epochs=1, shuffle=False, verbose=0, callbacks=[clock])
         return training_result(ends, job, training_policy("auto"))

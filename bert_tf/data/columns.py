@@ -131,13 +131,13 @@ def _find_header(sample: Sequence[Row], width: int, known: set[str]) -> Row | No
     def is_terse(row: Row) -> bool:
         return all(len(cell.split()) <= 4 for cell in row.cells)
 
-    full_rows = [row for row in sample[:_MAX_TITLE_ROWS] if len(row.cells) >= min(width, 2)]
-    for place, row in enumerate(full_rows):
+    top = sample[:_MAX_TITLE_ROWS]
+    first = next((row for row in top if len(row.cells) >= width), None)
+    for row in top:
         recognized = sum(_key(cell) in known for cell in row.cells)
-        if (recognized > 1 or (recognized and (place == 0 or width > 1) and is_terse(row))) and stands_apart(row):
+        if recognized > 1 or (recognized and row is first and is_terse(row) and stands_apart(row)):
             return row
     # Unfamiliar names: the first row is a header if it is the only one whose label occurs nowhere else.
-    first = next((row for row in full_rows if len(row.cells) >= width), None)
     if first is None or width == 1 or not is_terse(first) or not stands_apart(first):
         return None
     body = [row for row in sample if row.line > first.line]

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bert_tf.errors import InputError
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.dropout import Dropout
-from bert_tf.modeling.layers import Dense, Embedding, LayerNorm
+from bert_tf.modeling.layers import Dense, Embedding, LayerNorm, set_policy
 from bert_tf.modeling.layout import StaticLayout, choose_layout
 
 
@@ -88,6 +88,7 @@ class Encoder(keras.Layer):
         size = config.hidden_size
         self.pooler = Dense(size, size, self.config, activation, name="pooler") if pooler else None
         self.seed_generator = keras.random.SeedGenerator()
+        set_policy(self, self.dtype_policy)
         self.built = True
 
     def call(self, inputs: dict[str, tf.Tensor], training: bool = False, dropout: Dropout | None = None) -> Any:

@@ -23,6 +23,12 @@ def _initializer(config: BertConfig) -> keras.initializers.Initializer:
     return keras.initializers.TruncatedNormal(stddev=deviation) if deviation else keras.initializers.Zeros()
 
 
+def set_policy(root: keras.Layer, policy: Any) -> None:
+    """Give a layer and all inside it one dtype policy. Keras passes none down, and has no public walk over layers."""
+    for layer in root._flatten_layers():
+        layer.dtype_policy = policy
+
+
 class Dense(keras.Layer):
     def __init__(self, inputs: int, outputs: int, config: BertConfig, activation: str = "linear", **kwargs: Any):
         super().__init__(**kwargs)

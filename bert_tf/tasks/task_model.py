@@ -21,6 +21,7 @@ from bert_tf.data.batching import Features, encoder_inputs, with_static_width
 from bert_tf.data.labelled import LabelledTexts, survey
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, check_pairs, text_batches, text_columns
 from bert_tf.errors import InputError
+from bert_tf.modeling.layers import set_policy
 from bert_tf.tasks.answers import Answers, to_numpy
 from bert_tf.tokenization.tokenizer import Tokenizer
 from bert_tf.training import step
@@ -55,8 +56,7 @@ class TaskModel(keras.Model):
             raise InputError(
                 f"the vocabulary has {len(tokenizer.vocabulary)} tokens, but vocab_size is {encoder.config.vocab_size}"
             )
-        for layer in encoder._flatten_layers():
-            layer.dtype_policy = "float32"
+        set_policy(encoder, "float32")
         self.encoder, self.tokenizer, self.pairs = encoder, tokenizer, pairs
         self._answer_function: Any = None
         self.max_length = (

@@ -7,6 +7,8 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from bert_tf.modeling.layers import set_policy
+
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -26,13 +28,9 @@ def has_fast_bfloat16() -> bool:
 
 @contextlib.contextmanager
 def computing_in(model: keras.Layer, policy: str) -> Iterator[None]:
-    """Switch every layer's dtype policy while a step is traced. Variables stay float32."""
-    layers = model._flatten_layers()  # Keras has no public walk over nested layers.
-    before = [layer.dtype_policy for layer in layers]
+    """Switch a float32 model's dtype policy while a step is traced. Variables stay float32."""
+    set_policy(model, policy)
     try:
-        for layer in layers:
-            layer.dtype_policy = policy
         yield
     finally:
-        for layer, own_policy in zip(layers, before, strict=True):
-            layer.dtype_policy = own_policy
+        set_policy(model, "float32")

@@ -80,6 +80,11 @@ def test_a_label_that_looks_like_a_header_is_data(tmp_path):
     assert read(tmp_path, table(rows, header=None)) == rows
 
 
+def test_a_text_or_a_rare_label_that_is_a_column_name_is_data(tmp_path):
+    rows = [("Hello there", "chat"), ("text", "chat"), ("Why so", "question"), ("Good day", "chat")]
+    assert read(tmp_path, table(rows)) == read(tmp_path, table(rows, header=None)) == rows
+
+
 def test_each_line_of_a_txt_file_is_a_text(tmp_path):
     lines = ["Well, yes", '"No," she said', "Good, good", "Bad review"]
     assert read(tmp_path, "\n".join(lines), "texts.txt", labelled=False) == lines

@@ -119,6 +119,12 @@ def test_any_mask_means_what_it_means_in_transformers(encoder, jit_compile):
     np.testing.assert_allclose(found, expected * mask[..., None], atol=1e-4)
 
 
+def test_a_mixed_precision_encoder_stays_close_to_float32(encoder, inputs):
+    found = bert_tf.BertEncoder.from_pretrained(TINY, dtype="mixed_bfloat16")(inputs)["sequence_output"]
+    assert found.dtype == tf.bfloat16
+    assert 0 < np.abs(found.numpy().astype("float32") - encoder(inputs)["sequence_output"]).mean() < 0.02
+
+
 def test_rows_longer_than_the_position_table_are_refused(encoder):
     with pytest.raises(ValueError, match="only 512 positions"):
         encoder({"token_ids": np.ones((1, 513), int), "padding_mask": np.ones((1, 513), bool)})

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -188,6 +189,14 @@ def test_concurrent_requests_each_get_their_own_answer(server, trained):
         replies = list(clients.map(lambda text: server.predict(instances=[text])[1]["predictions"][0], texts))
     found = [reply["probabilities"] for reply in replies]
     np.testing.assert_allclose(found, trained.predict(texts)["probabilities"], atol=1e-5)
+
+
+@pytest.mark.skipif(not Path("/proc/net/tcp").exists(), reason="reads Linux's table of sockets")
+def test_both_ports_are_bound_to_loopback(server):
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+    listening = [line.split()[1].split(":") for table in tables for line in table if line.split()[3] == "0A"]
+    addresses = [address for address, port in listening if int(port, 16) in (server.port, server.rest_port)]
+    assert [address[-8:] for address in addresses] == ["0100007F"] * 2
 
 
 def test_a_port_in_use_is_refused(server, exported):

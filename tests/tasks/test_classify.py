@@ -99,6 +99,14 @@ def test_every_container_and_label_form_trains_the_same_model(make):
     assert (fitted_weights(make(), WORDS, SIGNS, seed=4) != expected).any()
 
 
+def test_each_epoch_has_a_new_order(make):
+    model, seen = make(), []
+    model.compile(metrics=[lambda true, _: seen.extend(true.numpy()) or 0.0], run_eagerly=True)
+    model.fit(["text"] * 20, [0] * 10 + [1] * 10, epochs=2, seed=0, verbose=0)
+    first, second = seen[-40:-20], seen[-20:]
+    assert sorted(first) == sorted(second) != first != second
+
+
 def test_pairs_train_and_predict_in_every_form(make):
     model = make()
     second = WORDS[::-1]
