@@ -33,7 +33,7 @@ def make(tokenizer):
 
 
 def fitted_weights(model, *data, **settings):
-    model.fit(*data, **{"epochs": 2, "batch_size": 4, "seed": 3, "verbose": 0, **settings})
+    model.fit(*data, **{"epochs": 2, "batch_size": 4, "seed": 3, "precision": "float32", "verbose": 0, **settings})
     return np.concatenate([weight.numpy().ravel() for weight in model.weights])
 
 
@@ -177,7 +177,7 @@ def test_compile_overrides_the_recipe_and_a_loss_by_name_reads_logits(make):
     model = make(dropout=0)
     model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
     probabilities = model.predict(["good"])["probabilities"][0]
-    history = model.fit(["good"], ["pos"], epochs=1, verbose=0).history
+    history = model.fit(["good"], ["pos"], epochs=1, precision="float32", verbose=0).history
     assert history["loss"][0] == pytest.approx(-np.log(probabilities[1]), rel=1e-5)
     np.testing.assert_allclose(model.classifier.bias.numpy(), -0.5 * (probabilities - [0, 1]), atol=1e-6)
     with pytest.raises(bert_tf.InputError, match="learning_rate belongs to the recipe"):
