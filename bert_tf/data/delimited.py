@@ -93,7 +93,19 @@ class DelimitedFile:
         # A line break inside quotes leaves a short line behind; quotes that swallow whole rows leave none.
         table_lines = widths.total() - self._title_lines()
         lines_are_rows = len(table_widths) == 1 and widths[max(table_widths)] == table_lines
-        return not (self.separator == "\t" and lines_are_rows and quoted_rows != widths.total())
+        if self.separator != "\t" or quoted_rows == widths.total():
+            return True
+        if not lines_are_rows:
+            self._refuse_swallowed_rows()
+        return not lines_are_rows
+
+    def _refuse_swallowed_rows(self) -> None:
+        for row in self._parse(self.separator, quoted=True, strict=True):
+            if any("\t" in cell and "\n" in cell for cell in row.cells):
+                raise InputError(
+                    f"{self.path} line {row.line}: quotes enclose tabs and line breaks, so this may be one text or"
+                    " several rows. Give every line the same number of cells, or save the table as CSV"
+                )
 
     def _title_lines(self) -> int:
         rows = self._parse(self.separator, quoted=False, strict=True)

@@ -110,6 +110,7 @@ def test_columns_and_encoding_can_be_named(tmp_path):
         ("text,label\n", "a header but no rows"),
         (table() + "No label here\n", "line 7: the label is missing"),
         (table() + "A failed formula,#DIV/0!\n", "line 7: the label is missing"),
+        ('text\tlabel\n" Opens\ta\nno label\ncloses "\ta\nlast\tb\n', "line 2: quotes enclose tabs and line breaks"),
         ("text,label\n,pos\n,neg\n", "empty in every row"),
         (table() + "Well, no,neg\n", "line 7: 3 cells"),
         (table() + '"Never closed,neg\nNext,pos\n', "line 7: unexpected end of data"),
