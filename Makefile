@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark accuracy
 
 install: .venv/installed
 
@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN")
 
 test: .venv/dev-installed .venv-tf219/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -18,6 +18,9 @@ lint: .venv/dev-installed
 
 benchmark: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+accuracy: .venv/installed
+	$(BIN)/python benchmarks/accuracy.py $(ARGS)
 
 # $(call environment,FOLDER,REQUIREMENTS)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)
@@ -28,7 +31,7 @@ environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)
 	touch $@
 
 .venv/dev-installed: requirements-dev.txt .venv/installed
-	$(BIN)/pip install --quiet -r $<
+	$(BIN)/pip install --quiet --use-pep517 -r $<  # seqeval fails to build the older way
 	touch $@
 
 .venv-tf219/installed: tests/export/requirements-tf219.txt

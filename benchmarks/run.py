@@ -19,6 +19,7 @@ from timing import UNTIMED_STEPS, Job
 import bert_tf
 from bert_tf.cli.startup import start_quietly
 from bert_tf.data.examples import read_examples
+from bert_tf.data.sources import Source
 
 HERE = Path(__file__).resolve().parent
 MODEL = "google-bert/bert-base-uncased"
@@ -86,7 +87,7 @@ class Worker:
 
 def jobs(case: Case) -> list[Job]:
     """An untimed trial, then the rounds."""
-    examples = list(read_examples(Path(_DATA.value) / case.file))
+    examples = list(read_examples(Source(Path(_DATA.value) / case.file)))
     if case.contenders is TRAINERS:
         random.Random(0).shuffle(examples)
     rows = itertools.cycle(examples)

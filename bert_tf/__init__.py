@@ -15,8 +15,16 @@ if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
     from bert_tf.errors import InputError as InputError
     from bert_tf.modeling.config import BertConfig as BertConfig
+    from bert_tf.tasks.choice import MultipleChoice as MultipleChoice
     from bert_tf.tasks.classify import TextClassifier as TextClassifier
+    from bert_tf.tasks.embed import TextEmbedder as TextEmbedder
+    from bert_tf.tasks.features import FeatureExtractor as FeatureExtractor
+    from bert_tf.tasks.fill_mask import MaskFiller as MaskFiller
     from bert_tf.tasks.loading import load as load
+    from bert_tf.tasks.multi_label import MultiLabelClassifier as MultiLabelClassifier
+    from bert_tf.tasks.qa import QuestionAnswerer as QuestionAnswerer
+    from bert_tf.tasks.regress import TextRegressor as TextRegressor
+    from bert_tf.tasks.tag import TokenTagger as TokenTagger
     from bert_tf.tokenization.tokenizer import Tokenizer as Tokenizer
     from bert_tf.training.recipe import Recipe as Recipe
 
@@ -29,9 +37,17 @@ if "tensorflow" not in sys.modules and platform.machine().lower() in ("x86_64", 
 _HOMES = {
     "BertConfig": "modeling.config",
     "BertEncoder": "checkpoints.encoder",
+    "FeatureExtractor": "tasks.features",
     "InputError": "errors",
+    "MaskFiller": "tasks.fill_mask",
+    "MultiLabelClassifier": "tasks.multi_label",
+    "MultipleChoice": "tasks.choice",
+    "QuestionAnswerer": "tasks.qa",
     "Recipe": "training.recipe",
     "TextClassifier": "tasks.classify",
+    "TextEmbedder": "tasks.embed",
+    "TextRegressor": "tasks.regress",
+    "TokenTagger": "tasks.tag",
     "Tokenizer": "tokenization.tokenizer",
     "load": "tasks.loading",
 }

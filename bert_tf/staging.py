@@ -15,3 +15,13 @@ def staging_folder(beside: Path) -> Iterator[Path]:
         folder = Path(private) / "output"
         folder.mkdir()
         yield folder
+
+
+@contextlib.contextmanager
+def staging_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write. It replaces `target` if all goes well."""
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder; give the name of a file")
+    with staging_folder(beside=target.parent) as folder:
+        yield folder / target.name
+        (folder / target.name).replace(target)

@@ -10,7 +10,7 @@ from bert_tf.checkpoints.graph_model import EXTRA_ASSETS, WARMUP_FILE, list_vers
 from bert_tf.checkpoints.versions import write_stamp
 from bert_tf.errors import InputError
 from bert_tf.staging import staging_folder
-from bert_tf.tasks.task_model import TaskModel
+from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 
 from .signatures import Signature, signatures
 from .verification import verify_export
@@ -25,25 +25,20 @@ def export_saved_model(model: TaskModel, base_path: Path) -> Path:
     with staging_folder(beside=base_path) as staged:
         # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
         root = tf.Module()
-        root.weights = [weight.value for weight in model.weights]
-        functions = {name: _trace(signature) for name, signature in entry_points.items()}
+        functions = {
+            name: trace(function, input_specs(samples[0])) for name, (function, samples) in entry_points.items()
+        }
+        used = {variable.ref() for function in functions.values() for variable in function.variables}
+        root.weights = [weight.value for weight in model.weights if weight.value.ref() in used]
         tf.saved_model.save(
             root, str(staged), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         )
 
         (staged / EXTRA_ASSETS).mkdir()
-        write_stamp(staged / EXTRA_ASSETS, {**model.settings(), "pairs": bool(model.pairs)})
+        write_stamp(staged / EXTRA_ASSETS, model.settings() | model.task.fixed_settings())
         _write_warmup(staged / WARMUP_FILE, entry_points)
         verify_export(staged, entry_points)
         return _publish(staged, base_path)
-
-
-def _trace(signature: Signature) -> tf.types.experimental.ConcreteFunction:
-    specs = {
-        name: tf.TensorSpec([None] * values.ndim, tf.as_dtype(values.dtype), name)
-        for name, values in signature.samples[0].items()
-    }
-    return tf.function(signature.function, autograph=False).get_concrete_function(**specs)
 
 
 def _write_warmup(path: Path, entry_points: dict[str, Signature]) -> None:

@@ -1,14 +1,12 @@
 """The entry points of an export, and sample requests for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
-from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
-from bert_tf.data.texts import COLUMNS
-from bert_tf.tasks.answers import Answers
+from bert_tf.data.texts import as_request, strings
+from bert_tf.tasks.task import Answers
 from bert_tf.tasks.task_model import TaskModel
 
 Request = dict[str, np.ndarray]
@@ -20,30 +18,16 @@ class Signature(NamedTuple):
 
 
 def signatures(model: TaskModel) -> dict[str, Signature]:
-    def answer_texts(**columns: tf.Tensor) -> Answers:
-        return model.answer(columns)
+    task, plain = model.task, ["A first request."]
+    awkward = ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "A word. " * (model.max_length // 3 + 1)]
+    found = {name: Signature(function, []) for name, function in model.signatures().items()}
+    for x in (*task.samples(plain), *task.samples(awkward)):
+        columns = task.columns(x)
+        found[task.signature(columns)].samples.append(as_request(columns))
+    found["tokenize"].samples.append({"text": strings(awkward, "text")})
 
-    def answer_ids(**ids: tf.Tensor) -> Answers:
-        return model.answer_from_tokens(model.tokenizer.from_ids(**ids, max_length=model.max_length))
-
-    texts = [_request(["A first request."], model), _request(_awkward_texts(model.max_length), model)]
-    return {
-        DEFAULT_SIGNATURE: Signature(answer_texts, texts),
-        "tokenize": Signature(model.tokenizer.tokenize, [{"text": texts[-1]["text"]}]),
-        "from_ids": Signature(answer_ids, [_as_ids(texts[0], model)]),
-    }
-
-
-def _awkward_texts(max_length: int) -> list[str | bytes]:
-    return ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "word " * max_length]
-
-
-def _request(texts: Sequence[str | bytes], model: TaskModel) -> Request:
-    column = tf.constant(texts).numpy()
-    return dict(zip(COLUMNS, [column, column[::-1]] if model.pairs else [column], strict=False))
-
-
-def _as_ids(texts: Request, model: TaskModel) -> Request:
-    features = {name: values.numpy() for name, values in model.tokenizer(**texts, max_length=model.max_length).items()}
-    segments = {"segment_ids": features["segment_ids"]} if model.pairs else {}
-    return {"token_ids": features["token_ids"], "length": features["padding_mask"].sum(1, np.int32), **segments}
+    pairs = task.reads_pairs
+    features = model.tokenizer(plain, plain if pairs else None, model.max_length)
+    ids = {name: features[name].numpy() for name in ("token_ids", "segment_ids")[: 1 + pairs]}
+    found["from_ids"].samples.append(ids | {"length": features["padding_mask"].numpy().sum(1, np.int32)})
+    return found

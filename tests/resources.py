@@ -21,6 +21,10 @@ UNCASED = "google-bert/bert-base-uncased"
 CASED = "google-bert/bert-base-cased"
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NER = "dslim/bert-base-NER"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TEXTS = ["A gripping, funny film.", "", "Dull.", "Café naïve: 好 😀 [SEP] unaffable " * 4, "It was not bad at all"]
 

@@ -22,6 +22,8 @@ class BertEncoder(Encoder):
     TensorShape([1, 5, 128])
     """
 
+    origin: str | None = None  # The Hub name or the folder that the weights came from.
+
     @classmethod
     def from_pretrained(cls, name_or_folder: str | Path, **kwargs: Any) -> Self:
         """Load from the Hub, a model folder or Google's TF1 files. There is a pooler if the checkpoint has one."""
@@ -43,4 +45,7 @@ class BertEncoder(Encoder):
                 f"{checkpoint.name} has tensors that its config has no place for: {listing(sorted(unused), 4)}"
             )
         checkpoint.restore(weights)
+        encoder.origin = (
+            str(checkpoint.folder.resolve()) if Path(checkpoint.name).expanduser().is_dir() else checkpoint.name
+        )
         return encoder

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
-from bert_tf.checkpoints import names
+from bert_tf.checkpoints import adapters, names
 from bert_tf.checkpoints.config_file import parse_config
 from bert_tf.checkpoints.hub import locate, read_json, write_json
 from bert_tf.checkpoints.tensors import open_tensors
@@ -34,7 +34,9 @@ class Checkpoint:
         self.description = read_json(files[0])
         self.config = parse_config(self.description, files[0])
         self.settings = read_stamp(self.folder)
-        self.tensors = open_tensors(self.folder)
+        self.tensors = (
+            adapters.open_adapted(self.folder) if adapters.is_adapter(self.folder) else open_tensors(self.folder)
+        )
 
     def has_layer(self, name: str) -> bool:
         return any(tensor.startswith(f"{name}.") for tensor in self.tensors)
@@ -53,29 +55,42 @@ class Checkpoint:
             weight.assign(tf.transpose(tensor) if transposed else tensor)
 
 
+def stored_tensors(weights: Weights, model_type: str) -> dict[str, np.ndarray]:
+    return {names.to_transformers(name, model_type): names.as_stored(weight) for name, weight in weights.items()}
+
+
 def write_folder(
-    folder: Path, weights: Weights, tokenizer: Tokenizer, description: dict[str, Any], settings: dict[str, Any]
+    folder: Path,
+    tensors: dict[str, np.ndarray],
+    tokenizer: Tokenizer,
+    descriptions: dict[str, Any],
+    settings: dict[str, Any],
 ) -> None:
-    """Write a new model folder, or replace the model's files in an existing one and keep the rest."""
-    model_type = description["model_type"]
-    tensors = {
-        names.to_transformers(name, model_type): (tf.transpose(weight) if weight.name == "kernel" else weight).numpy()
-        for name, weight in weights.items()
-    }
+    """Write a new model folder, or replace the model's files in an existing one and keep the rest.
+
+    `descriptions` are JSON files by name, among them `config.json`.
+    """
+    config = {**descriptions["config.json"], "pad_token_id": tokenizer.pad_id}
     folder = folder.expanduser().resolve()
+    is_adapter = adapters.CONFIG_FILE in descriptions
+    if (folder / "config.json").is_file() and adapters.is_adapter(folder) != is_adapter:
+        raise InputError(f"{folder} holds {'a whole model' if is_adapter else 'an adapter'}; give another folder")
     with staging_folder(beside=folder if folder.is_dir() else folder.parent) as staged:
-        write_json(staged / "config.json", {**description, "pad_token_id": tokenizer.pad_id})
-        write_vocabulary(staged, tokenizer.vocabulary, tokenizer.config, model_type, settings["max_length"])
+        for name, values in {**descriptions, "config.json": config}.items():
+            write_json(staged / name, values)
+        write_vocabulary(staged, tokenizer.vocabulary, tokenizer.config, config["model_type"], settings["max_length"])
         write_stamp(staged, settings)
-        safetensors.numpy.save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
+        weights_file = staged / (adapters.WEIGHTS_FILE if is_adapter else "model.safetensors")
+        safetensors.numpy.save_file(tensors, weights_file, metadata={"format": "pt"})
         # safetensors makes its file private, whatever the umask.
-        (staged / "model.safetensors").chmod((staged / "config.json").stat().st_mode)
+        weights_file.chmod((staged / "config.json").stat().st_mode)
         if not folder.is_dir():
             staged.rename(folder)
             return
         # Without config.json the folder is refused, so a save that is cut short never passes for a model.
-        # A tokenizer.json would outrank our vocab.txt in transformers.
-        for stale in ("config.json", "tokenizer.json"):
+        # A tokenizer.json would outrank our vocab.txt in transformers, and modules.json would describe another model.
+        for stale in ("config.json", "tokenizer.json", "modules.json"):
             (folder / stale).unlink(missing_ok=True)
-        for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
-            file.replace(folder / file.name)
+        for file in sorted(staged.rglob("*.*"), key=lambda file: file == staged / "config.json"):
+            (target := folder / file.relative_to(staged)).parent.mkdir(exist_ok=True)
+            file.replace(target)

@@ -9,8 +9,16 @@ from huggingface_hub import errors as hub_errors
 
 from bert_tf.errors import InputError
 
-_DESCRIPTIONS = ["config.json", "bert_tf.json", "vocab.txt", "tokenizer*.json", "added_tokens.json"]
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
+_DESCRIPTIONS = [
+    *("config.json", "bert_tf.json", "adapter_config.json", "vocab.txt", "tokenizer*.json", "added_tokens.json"),
+    *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
+]
+_WEIGHTS = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*-of-*.safetensors",
+    "adapter_model.safetensors",
+]
 
 
 def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
@@ -34,18 +42,19 @@ def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     """Read one of a model's JSON files; an absent file is empty."""
     if not path.is_file():
-        return {}
+        return kind()
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold a JSON object")
+    if not isinstance(values, kind):
+        raise InputError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
     return values
 
 
-def write_json(path: Path, values: dict[str, Any]) -> None:
+def write_json(path: Path, values: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -3,6 +3,8 @@
 import re
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from bert_tf.modeling.encoder import Encoder
 
@@ -22,10 +24,31 @@ _BLOCK_LAYERS = {
 }
 _TO_DISTILBERT = dict(_BLOCK_LAYERS.values())
 _FROM_DISTILBERT = {distilbert: bert for bert, distilbert in _TO_DISTILBERT.items()}
+# The masked-token head, likewise.
+_MASKED_TOKEN_NAMES = {
+    "cls.predictions.transform.dense.": "vocab_transform.",
+    "cls.predictions.transform.LayerNorm.": "vocab_layer_norm.",
+    "cls.predictions.bias": "vocab_projector.bias",
+}
 
 
 def layer_weights(name: str, layer: keras.Layer | None) -> dict[str, keras.Variable]:
-    return {} if layer is None else {f"{name}.{_SUFFIXES[weight.name]}": weight for weight in layer.weights}
+    """A layer's weights without those of its adapter."""
+    weights = [] if layer is None else layer.weights
+    return {f"{name}.{_SUFFIXES[weight.name]}": weight for weight in weights if weight.name in _SUFFIXES}
+
+
+def as_stored(weight: keras.Variable) -> np.ndarray:
+    """Files hold kernels as `[outputs, inputs]`."""
+    return (tf.transpose(weight) if weight.name == "kernel" else weight).numpy()
+
+
+def block_layers(encoder: Encoder) -> dict[str, keras.Layer]:
+    return {
+        f"encoder.layer.{index}.{name}": getattr(block, attribute)
+        for index, block in enumerate(encoder.blocks)
+        for attribute, (name, _) in _BLOCK_LAYERS.items()
+    }
 
 
 def encoder_weights(encoder: Encoder) -> dict[str, keras.Variable]:
@@ -35,15 +58,16 @@ def encoder_weights(encoder: Encoder) -> dict[str, keras.Variable]:
         "embeddings.token_type_embeddings": encoder.embeddings.segment,
         "embeddings.LayerNorm": encoder.embeddings.norm,
         POOLER: encoder.pooler,
+        **block_layers(encoder),
     }
-    for index, block in enumerate(encoder.blocks):
-        layers |= {f"encoder.layer.{index}.{name}": getattr(block, key) for key, (name, _) in _BLOCK_LAYERS.items()}
     return {key: weight for name, layer in layers.items() for key, weight in layer_weights(name, layer).items()}
 
 
 def from_transformers(name: str) -> str:
     name = name.removeprefix("bert.").removeprefix("distilbert.").replace("pre_classifier.", f"{POOLER}.")
     name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    for ours, theirs in _MASKED_TOKEN_NAMES.items():
+        name = name.replace(theirs, ours)
     if block := re.fullmatch(r"transformer\.(layer\.\d+)\.(.+)\.(\w+)", name):
         return f"encoder.{block[1]}.{_FROM_DISTILBERT.get(block[2], block[2])}.{block[3]}"
     return name
@@ -52,6 +76,8 @@ def from_transformers(name: str) -> str:
 def to_transformers(name: str, model_type: str) -> str:
     if model_type == "distilbert":
         name = name.replace(f"{POOLER}.", "pre_classifier.")
+        for ours, theirs in _MASKED_TOKEN_NAMES.items():
+            name = name.replace(ours, theirs)
         if block := re.fullmatch(r"encoder\.(layer\.\d+)\.(.+)\.(\w+)", name):
             return f"distilbert.transformer.{block[1]}.{_TO_DISTILBERT[block[2]]}.{block[3]}"
     return f"{model_type}.{name}" if name.startswith(_ENCODER_PARTS) else name
@@ -59,6 +85,12 @@ def to_transformers(name: str, model_type: str) -> str:
 
 def from_google(name: str) -> str:
     """Translate a name in a TF1 checkpoint of google-research/bert."""
-    classifier = {"output_weights": "classifier.weight", "output_bias": "classifier.bias"}
-    name = re.sub(r"/layer_(\d+)/", r"/layer/\1/", classifier.get(name, name)).replace("/", ".")
+    heads = {
+        "output_weights": "classifier.weight",
+        "output_bias": "classifier.bias",
+        "cls/squad/output_weights": "qa_outputs.weight",
+        "cls/squad/output_bias": "qa_outputs.bias",
+        "cls/predictions/output_bias": "cls.predictions.bias",
+    }
+    name = re.sub(r"/layer_(\d+)/", r"/layer/\1/", heads.get(name, name)).replace("/", ".")
     return from_transformers(re.sub(r"\.kernel$|(?<=_embeddings)$", ".weight", name))

@@ -18,9 +18,9 @@ Tensors = dict[str, Callable[[], np.ndarray]]
 
 def open_tensors(folder: Path) -> Tensors:
     if (folder / "model.safetensors").is_file():
-        return _open_safetensors(folder / "model.safetensors")
+        return open_safetensors(folder / "model.safetensors")
     if shards := set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()):
-        return {name: read for shard in shards for name, read in _open_safetensors(folder / shard).items()}
+        return {name: read for shard in shards for name, read in open_safetensors(folder / shard).items()}
     if indexes := list(folder.glob("*.ckpt*.index")):
         newest = max(indexes, key=lambda index: [int(step) for step in re.findall(r"ckpt-(\d+)", index.name)])
         return _open_google(newest.with_suffix(""))
@@ -30,13 +30,13 @@ def open_tensors(folder: Path) -> Tensors:
     )
 
 
-def _open_safetensors(path: Path) -> Tensors:
+def open_safetensors(path: Path, rename: Callable[[str], str] = names.from_transformers) -> Tensors:
     try:
         file = safetensors.safe_open(path, framework="numpy")
     except (safetensors.SafetensorError, FileNotFoundError) as error:
         raise InputError(f"{path} is damaged or incomplete: {error}") from error
     stored = file.keys()
-    return {names.from_transformers(name): functools.partial(file.get_tensor, name) for name in stored}
+    return {rename(name): functools.partial(file.get_tensor, name) for name in stored}
 
 
 def _open_google(prefix: Path) -> Tensors:

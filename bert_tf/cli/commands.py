@@ -6,7 +6,11 @@ from typing import Any
 
 from absl import flags
 
+from bert_tf.data.column_names import key
+from bert_tf.data.glue import GLUE
 from bert_tf.training.recipe import PRECISIONS, Recipe
+
+TASK_NAMES = ("classify", "multi_label", "regress", "tag", "qa", "choice", "embed", "features", "fill_mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,53 +41,109 @@ def _one_of(*values: str) -> Callable[..., Any]:
     return lambda name, default, help, **kwargs: flags.DEFINE_enum(name, default, values, help, **kwargs)
 
 
+def _task(name: str, default: None, help: str, flag_values: flags.FlagValues) -> None:
+    flags.DEFINE(_TaskParser(), name, default, help, flag_values, flags.ArgumentSerializer())
+
+
+class _TaskParser(flags.ArgumentParser):
+    """Takes `SST-2` for `sst2`, and `fill-mask` for `fill_mask`."""
+
+    def parse(self, argument: str) -> str:
+        names = {key(name): name for name in (*TASK_NAMES, *GLUE)}
+        if key(argument) not in names:
+            raise ValueError(f"value should be one of: {', '.join(names.values())}")
+        return names[key(argument)]
+
+
 def _recipe_flag(name: str, help: str, define: Callable[..., Any]) -> Flag:
     """Its own default is None, so that only a flag that was typed overrides `--config`."""
     default = getattr(Recipe, name)
     return Flag(name, help if default is None else f"{help} (default: {default})", define)
 
 
-_TASK = Flag("task", "What the model does.", _one_of("classify"), "classify")
+_TASK = Flag(
+    "task", f"One of {', '.join(TASK_NAMES)}; or of {', '.join(GLUE)}. (default: from the model or the file)", _task
+)
 _TRAINED_MODEL = Flag("model", "A Hub name, a model folder or a SavedModel export.", required=True)
-_MAX_LENGTH = Flag("max_length", "Cut texts to this many tokens. (default: the model's)", flags.DEFINE_integer)
-_TEXT_FLAGS = [
-    Flag("text_column", "The text's column, by name or by number from 1. (default: found from the header)"),
-    Flag("text_pair_column", "The second text's column, for pairs."),
-    Flag("encoding", "The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252."),
+_MAX_LENGTH = Flag("max_length", "Tokens that the encoder reads at once. (default: the model's)", flags.DEFINE_integer)
+_SETTING_FLAGS = [
+    _MAX_LENGTH,
+    Flag("threshold", "multi_label: the probability from which a label is given. (default: 0.5)", flags.DEFINE_float),
+    Flag("no_answer_threshold", "qa: give no answer where no_answer_margin is above this.", flags.DEFINE_float),
+    Flag("max_answer_length", "qa: the longest answer, in tokens. (default: 30)", flags.DEFINE_integer),
+    Flag("pooling", "embed: mean, cls, max or mean_sqrt_len_tokens. (default: the model's, else mean)"),
+    Flag("normalize", "embed: scale each vector to length 1. (default: the model's)", flags.DEFINE_bool),
+    Flag("layers", "embed, features: last, sum_last_four, concat_last_four, or numbers as in 0,6,-1. (default: last)"),
+    Flag("unit", "features: a vector for each word or for each token. (default: word)"),
+    Flag("top_k", "fill_mask: the guesses for each mask. (default: 5)", flags.DEFINE_integer),
 ]
-_TABLE_FLAGS = [Flag("label_column", "The label's column, by name or by number from 1."), *_TEXT_FLAGS]
+SETTINGS = ["pairs", *(flag.name for flag in _SETTING_FLAGS)]
+_TEXT_FLAGS = [
+    Flag("text_column", "The column of the text, question or words, by name or number from 1. (default: found)"),
+    Flag("text_pair_column", "The column of the second text, the question's context or the list of choices."),
+    Flag("encoding", "The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252."),
+    Flag("sheet", "The sheet of an xlsx workbook that has several."),
+    Flag("document_context", "tag: read a CoNLL file's documents whole, not sentence by sentence.", flags.DEFINE_bool),
+]
+_TABLE_FLAGS = [Flag("label_column", "The column of the label, answer or tags."), *_TEXT_FLAGS]
+_FORMATS = "CSV, TSV, JSON Lines, Parquet, xlsx, SQuAD's JSON or CoNLL columns"
 
 COMMANDS = {
     "finetune": Command(
-        "Fine-tune a pretrained model on a CSV or TSV file of texts and labels.",
+        "Fine-tune a pretrained model on a labelled file.",
         [
             Flag("model", "A Hub name, a model folder or a folder with Google's TF1 checkpoint.", required=True),
-            Flag("train", "The file to train on.", required=True),
+            Flag("train", f"The file to train on: {_FORMATS}.", required=True),
             Flag("out", "The model folder to write.", required=True),
-            Flag("dev", "A file to score after each epoch and at the end."),
+            Flag(
+                "dev",
+                "A file to score after each epoch. Further ones are scored at the end.",
+                flags.DEFINE_multi_string,
+            ),
             _TASK,
             Flag("config", "A recipe: a TOML file, or the name of a shipped one. Flags override it."),
             _recipe_flag("epochs", "Passes over the training file.", flags.DEFINE_integer),
             _recipe_flag("max_steps", "Take this many steps, instead of --epochs.", flags.DEFINE_integer),
-            _recipe_flag("batch_size", "Examples in a step.", flags.DEFINE_integer),
+            _recipe_flag("batch_size", "Examples in a step; for tag and qa, windows.", flags.DEFINE_integer),
             _recipe_flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
             _recipe_flag("precision", "Of the train step.", _one_of(*PRECISIONS)),
-            _MAX_LENGTH,
+            _recipe_flag(
+                "keep_best", "A metric, such as f1. Keep the epoch that is best on --dev.", flags.DEFINE_string
+            ),
+            _recipe_flag("freeze_layers", "Freeze the embeddings and this many blocks.", flags.DEFINE_integer),
+            _recipe_flag("lora_rank", "Train LoRA adapters of this rank, such as 8.", flags.DEFINE_integer),
+            Flag("adapter_out", "With --lora_rank, a second folder to write, for the adapter alone."),
             Flag("seed", "Fixes the new head, the order of rows and dropout. (default: 0)", flags.DEFINE_integer),
+            Flag(
+                "labels",
+                "The label names in order, which a file's integers index. (default: the file's)",
+                flags.DEFINE_list,
+            ),
+            *_SETTING_FLAGS,
             *_TABLE_FLAGS,
         ],
     ),
     "evaluate": Command(
         "Score a model on a labelled file, as one JSON line.",
-        [_TRAINED_MODEL, Flag("data", "A CSV or TSV file.", required=True), _TASK, _MAX_LENGTH, *_TABLE_FLAGS],
+        [
+            _TRAINED_MODEL,
+            Flag("data", f"{_FORMATS}. It may be given again.", flags.DEFINE_multi_string, required=True),
+            _TASK,
+            Flag("confusion_matrix", "Draw the confusion matrix to this PNG, SVG or PDF file."),
+            Flag("mistakes", "Write the worst mistakes to this CSV file."),
+            Flag("raw_text", "tag: join the file's words, and have the model find them itself.", flags.DEFINE_bool),
+            *_SETTING_FLAGS,
+            *_TABLE_FLAGS,
+        ],
     ),
     "predict": Command(
         "Print a JSON line of predictions for each row of a file.",
         [
             _TRAINED_MODEL,
-            Flag("data", "A CSV or TSV file, or a .txt file with a text on each line.", required=True),
+            Flag("data", f"{_FORMATS}; or a .txt file with a text on each line.", required=True),
             _TASK,
-            _MAX_LENGTH,
+            Flag("submission", "With a GLUE task, write this TSV file for the leaderboard instead."),
+            *_SETTING_FLAGS,
             *_TEXT_FLAGS,
         ],
     ),
@@ -96,7 +156,7 @@ COMMANDS = {
             Flag("precision", "Of the export's arithmetic.", _one_of("float32"), "float32"),
             Flag("pairs", "The model reads two texts. (default: what it was fine-tuned on here)", flags.DEFINE_bool),
             _TASK,
-            _MAX_LENGTH,
+            *_SETTING_FLAGS,
         ],
     ),
     "serve": Command(

@@ -1,90 +1,116 @@
 """`bert-tf finetune`"""
 
-import collections
 import contextlib
 import dataclasses
 import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import keras
 from absl import flags, logging
 
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.cli.commands import typed_flags
-from bert_tf.cli.tables import ids_of, read_table, score, texts_of
-from bert_tf.data.examples import Example
-from bert_tf.data.labels import discover_labels, label_ids
+from bert_tf.checkpoints.heads import stored_labels, stored_task
+from bert_tf.cli.commands import SETTINGS, typed_flags
+from bert_tf.cli.files import LabelledFile, one_source, read_labelled, sources, task_name, with_further_files
+from bert_tf.cli.head_labels import head_labels
+from bert_tf.data.detection import detect_task
+from bert_tf.data.glue import GLUE
+from bert_tf.data.sources import Source
 from bert_tf.errors import InputError, listing
 from bert_tf.staging import staging_folder
-from bert_tf.tasks.classify import TextClassifier, stored_labels
+from bert_tf.tasks.label_model import LabelModel
+from bert_tf.tasks.loading import TASKS
+from bert_tf.tasks.pooled import TextModel
+from bert_tf.tasks.task_model import TaskModel
+from bert_tf.training.epochs import EpochScores, check_metric
 from bert_tf.training.recipe import Recipe
 
 
 def run(values: flags.FlagValues) -> None:
     recipe = _recipe(values)
-    out = Path(values.out).expanduser()
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise InputError(f"{out} already exists; give another --out, or delete it")
-    train = list(read_table(values.train, values))
-    dev = list(read_table(values.dev, values)) if values.dev else []
-
+    outs = [Path(out).expanduser() for out in (values.out, values.adapter_out) if out]
+    if values.adapter_out and (not recipe.lora_rank or outs[0].resolve() == outs[1].resolve()):
+        raise InputError("--adapter_out needs --lora_rank, and another folder than --out")
+    for out in outs:
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise InputError(f"{out} already exists; give another folder, or delete it")
+    source = one_source(values.train, "train*", values)
+    source.file()
     checkpoint = Checkpoint(values.model)
-    labels = _labels(train, stored_labels(checkpoint), values.train)
-    # Names, since the indices of labels such as 1 to 4 would be taken for names.
-    train_labels, dev_labels = (
-        [labels[index] for index in ids_of(examples, labels, path)]
-        for examples, path in ((train, values.train), (dev, values.dev))
+    model_type = TASKS[task_name(values) or _settled_task(source, checkpoint)]
+    check_metric(recipe.keep_best, model_type.task_type.metrics, bool(values.dev))
+    train, *dev = (
+        read_labelled(file, model_type.task_type) for file in (source, *sources(values.dev or [], "dev*", values))
     )
-    counts = collections.Counter(train_labels)
-    if lone := [
-        f'"{name}" (line {row.line})' for row, name in zip(train, train_labels, strict=True) if counts[name] == 1
-    ]:
-        logging.warning("%s: labels that occur only once may be typing mistakes: %s", values.train, listing(lone, 5))
-    with staging_folder(beside=out if out.is_dir() else out.parent):
-        pass  # Finds an --out that cannot be written before the training, not after it.
-    logging.info("Training on %d examples with %d labels: %s", len(train), len(labels), listing(labels))
 
     keras.utils.set_random_seed(recipe.seed)
-    model = TextClassifier.from_checkpoint(checkpoint, labels, pairs=None)
+    model = _new_model(model_type, checkpoint, train, values)
+    train_data, *dev_data = (file.checked_by(model) for file in (train, *dev))
+    if any(data.columns.keys() != train_data.columns.keys() for data in dev_data):
+        raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
+    for out in outs:
+        with staging_folder(beside=out if out.is_dir() else out.parent):
+            pass  # Finds a folder that cannot be written before the training, not after it.
+
+    # In place of Keras's validation, which would read the dev file once more for a loss that nothing here uses.
+    scores = EpochScores(lambda: model.validate(dev_data[0]), recipe.keep_best)
     with contextlib.redirect_stdout(sys.stderr):
         history = model.fit(
-            texts_of(train),
-            train_labels,
-            validation_data=(texts_of(dev), dev_labels) if dev else None,
-            recipe=recipe,
-            callbacks=[keras.callbacks.TerminateOnNaN()],
+            train.texts,
+            train.labels,
+            recipe=dataclasses.replace(recipe, keep_best=None),
+            callbacks=[keras.callbacks.TerminateOnNaN(), *([scores] if dev else [])],
             verbose=1 if sys.stderr.isatty() else 2,
         )
     loss = history.history["loss"][-1]
     if not math.isfinite(loss):
         raise InputError(f"the loss became {loss}, so no model was written; lower --learning_rate")
-    model.save_pretrained(out)
+    model.save_pretrained(outs[0])
+    if values.adapter_out:
+        model.save_adapter(outs[1])
 
+    further = [model.task.report(model, data.columns, data.truths).metrics for data in dev_data[1:]]
     summary = {"train_loss": loss, "steps": int(model.optimizer.iterations.numpy()), "resumed_from_step": 0}
-    print(json.dumps({**(score(model, dev, values.dev) if dev else {}), **summary}))
+    summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
+    print(json.dumps((with_further_files(dev, [scores.scores, *further]) if dev else {}) | summary))
 
 
 def _recipe(values: flags.FlagValues) -> Recipe:
-    recipe = Recipe.from_file(values.config) if values.config else Recipe()
+    name = values.config or (values.task if values.task in GLUE else None)
+    recipe = Recipe.from_file(name) if name else Recipe()
     changes = {"seed": recipe.seed or 0, **typed_flags(values, [field.name for field in dataclasses.fields(Recipe)])}
     if values.epochs is not None:
         changes.setdefault("max_steps", None)
     return dataclasses.replace(recipe, **changes)
 
 
-def _labels(train: list[Example], stored: list[str], path: str) -> list[str]:
-    """Keep the model's labels, and so its head, if the file uses all of them and no others."""
-    found = discover_labels(example.label for example in train)
-    if len(found) < 2:
-        raise InputError(f'{path}: every row has the label "{found[0]}", and a classifier needs two or more')
-    if len(found) > max(len(train) * 0.8, 50):
-        raise InputError(
-            f"{path}: {len(train)} rows have {len(found)} different labels ({listing(found, 3)}), so that column"
-            " holds no classes; check --label_column"
-        )
-    with contextlib.suppress(InputError):
-        if sorted(label_ids(found, stored)) == list(range(len(stored))):
-            return stored
-    return found
+def _settled_task(source: Source, checkpoint: Checkpoint) -> str:
+    """The file decides. Where it is a plain table, a model that was fine-tuned for another kind of label does."""
+    task, own = detect_task(source), checkpoint.settings.get("task")
+    if task == "classify" and own in ("regress", "multi_label"):
+        task = own
+    elif task == "regress" and stored_task(checkpoint) == "embed" and (checkpoint.folder / "modules.json").is_file():
+        task = "embed"
+    logging.info('The task is taken to be "%s"; --task names another.', task)
+    return task
+
+
+def _new_model(
+    model_type: type[TaskModel], checkpoint: Checkpoint, train: LabelledFile, values: flags.FlagValues
+) -> TaskModel:
+    settings: dict[str, Any] = typed_flags(values, SETTINGS)
+    if issubclass(model_type, TextModel):
+        settings["pairs"] = None  # The file settles it.
+    if model_type.task_type.name == "tag":
+        settings["document_context"] = train.source.document_context
+    if values.labels:
+        settings["labels"] = values.labels
+    elif issubclass(model_type, LabelModel):
+        stored = stored_labels(checkpoint) if model_type.has_head(checkpoint) else []
+        settings["labels"] = head_labels(model_type.task_type.name, train, stored)
+    labels = f" with {len(settings['labels'])} labels: {listing(settings['labels'])}" if "labels" in settings else "."
+    logging.info("Training on %d examples%s", len(train.examples), labels)
+    return model_type.from_checkpoint(checkpoint, **settings)

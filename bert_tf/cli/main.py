@@ -24,7 +24,7 @@ def main() -> None:
     try:
         if name not in COMMANDS:
             raise flags.Error(f'unknown command "{name}"; the commands are: {", ".join(COMMANDS)}')
-        values = _define_flags(COMMANDS[name])
+        values = define_flags(COMMANDS[name])
         if not _HELP.isdisjoint(argument for argument in arguments if argument.startswith("-")):
             print(_help(name, values))
             return
@@ -36,7 +36,7 @@ def main() -> None:
     app.run(lambda _: _run(name, values), argv=["bert-tf"])
 
 
-def _define_flags(command: Command) -> flags.FlagValues:
+def define_flags(command: Command) -> flags.FlagValues:
     values = flags.FlagValues()
     values.set_gnu_getopt()
     for flag in command.flags:

@@ -1,10 +1,16 @@
 """Shapes batches of tokens for the encoder. Features are `[batch, length]` tensors, padded on the right."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
+from bert_tf.data import ragged
+
 Features = dict[str, tf.Tensor]
+
+TOKEN_GRIDS = ("token_ids", "segment_ids", "padding_mask")
+IGNORED = -1  # The target of a token that has none.
 
 # A group's size bounds memory. A group also ends once its padding would cost attention about as much
 # as a further pass through the weights.
@@ -13,33 +19,57 @@ _GROUP_PADDED_SCORES = 2**17
 _STATIC_WIDTH_STEP = 32
 
 
-def encoder_inputs(tokenized: Features) -> Features:
-    return {name: tokenized[name] for name in ("token_ids", "segment_ids", "padding_mask")}
-
-
 def in_length_groups(function: Callable[[Features], tf.Tensor], features: Features, size: int) -> tf.Tensor:
-    """Apply `function`, which returns `[rows, size]`, to groups of rows of similar length, and restore their order."""
-    lengths = tf.reduce_sum(tf.cast(features["padding_mask"], tf.int32), axis=1)
+    """Apply `function` to groups of rows of similar length, and bring its outputs back into the rows' order.
+
+    It returns `[rows, size]`; or, if the features have a `wanted` grid, `[true cells, size]`.
+    """
+    grids = {name: values for name, values in features.items() if name in (*TOKEN_GRIDS, "wanted")}
+    lengths = ragged.count_true(features["padding_mask"])
     lengths, order = tf.math.top_k(lengths, tf.size(lengths))
 
-    def run_group(done: tf.Tensor, outputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def run_group(done: tf.Tensor, outputs: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         waiting, width = lengths[done : done + _GROUP_TOKENS], lengths[done]
         fits = (tf.cumsum(waiting) <= _GROUP_TOKENS) & (tf.cumsum(width**2 - waiting**2) <= _GROUP_PADDED_SCORES)
         end = done + tf.maximum(tf.reduce_sum(tf.cast(fits, tf.int32)), 1)
-        group = {name: tf.gather(values, order[done:end])[:, :width] for name, values in features.items()}
-        return end, tf.concat([outputs, function(group)], axis=0)
+        group = {name: tf.gather(values, order[done:end])[:, :width] for name, values in grids.items()}
+        return end, outputs.write(outputs.size(), function(group))
 
-    _, outputs = tf.while_loop(
-        lambda done, _: done < tf.size(order),
-        run_group,
-        (0, tf.zeros([0, size])),
-        shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, size])),
-        parallel_iterations=1,
+    parts = tf.TensorArray(tf.float32, 1, dynamic_size=True, infer_shape=False, element_shape=[None, size])
+    start = (0, parts.write(0, tf.zeros([0, size])))
+    _, parts = tf.while_loop(lambda done, _: done < tf.size(order), run_group, start, parallel_iterations=1)
+    places = tf.math.invert_permutation(order)
+    if "wanted" in grids:
+        counts = ragged.count_true(grids["wanted"])
+        places = ragged.ranges(tf.gather(ragged.row_splits(tf.gather(counts, order)), places), counts)
+    return tf.gather(tf.reshape(parts.concat(), [-1, size]), places)
+
+
+def shuffled(elements: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
+    """Finite data is shuffled whole, as files are often sorted by label; the cap bounds memory."""
+    if seed is None:
+        return elements
+    size = int(elements.cardinality())
+    return elements.shuffle(min(size, 10**6) if size > 0 else 10**5, seed)
+
+
+def window_batches(chunks: tf.data.Dataset, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
+    """Deal the windows of `(features, targets, ...)` out into batches. Targets are a row of integers for each."""
+
+    def trim(features: Features, targets: tf.Tensor, *weights: tf.Tensor) -> tuple[Any, ...]:
+        length = tf.reduce_sum(tf.cast(features["padding_mask"], tf.int32))
+        # Adding 1 lets the filler of `padded_batch`, 0, come out as IGNORED.
+        return ({name: features[name][:length] for name in TOKEN_GRIDS}, targets[:length] - IGNORED, *weights)
+
+    windows = chunks.unbatch().map(trim).cache()
+    count = windows.reduce(tf.constant(0, tf.int64), lambda count, _: count + 1)
+    batches = shuffled(windows.apply(tf.data.experimental.assert_cardinality(count)), shuffle_seed).padded_batch(
+        batch_size
     )
-    return tf.gather(outputs, tf.math.invert_permutation(order))
+    return batches.map(lambda features, targets, *weights: (features, targets + IGNORED, *weights))
 
 
 def with_static_width(features: Features) -> Features:
     """Pad to one of a few widths, since XLA compiles anew for each shape."""
     extra = -tf.shape(features["padding_mask"])[1] % _STATIC_WIDTH_STEP
-    return {name: tf.pad(values, [[0, 0], [0, extra]]) for name, values in features.items()}
+    return features | {name: tf.pad(features[name], [[0, 0], [0, extra]]) for name in TOKEN_GRIDS}

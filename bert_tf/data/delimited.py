@@ -3,58 +3,44 @@
 import collections
 import csv
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import charset_normalizer
-
+from bert_tf.data.sources import SAMPLE_ROWS, Row, TextFile
 from bert_tf.errors import InputError
 
 MAX_CELL_CHARACTERS = 10_000_000
-SAMPLE_ROWS = 1000
 # In order of preference: prose has many commas and no tabs.
 SEPARATORS = "\t;|,"
-_OTHER_FORMATS = {".json", ".jsonl", ".parquet", ".xls", ".xlsx", ".ods", ".gz", ".zip"}
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]  # Without empty cells at the end.
 
 
 class DelimitedFile:
     """Yields the rows that are not empty, as often as it is iterated, without holding them."""
 
     def __init__(self, path: Path, encoding: str | None = None, separators: str = SEPARATORS) -> None:
-        if not path.is_file():
-            raise InputError(f"{path}: no such file")
-        if path.suffix.lower() in _OTHER_FORMATS:
-            raise InputError(f"{path}: {path.suffix} files are not supported; save the table as CSV or TSV")
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
         self.path = path
-        self.encoding = encoding or _detect_encoding(path)
+        self._lines = TextFile(path, encoding)
         self.separator = self._find_separator(separators)
         self._quoted = self._is_quoted()
 
     def __iter__(self) -> Iterator[Row]:
-        return _trimmed(self._parse(self.separator, self._quoted, strict=True))
+        return map(Row.trimmed, self._parse(self.separator, self._quoted, strict=True))
 
     def _parse(self, separator: str, quoted: bool, strict: bool) -> Iterator[Row]:
         line = 1
         try:
-            with self.path.open(encoding=self.encoding) as file:
-                first = file.readline().removeprefix("\ufeff")
-                # Excel's hint, such as "sep=;", is not a row.
-                lines = itertools.chain(["" if first.lower().startswith("sep=") else first], file)
-                quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-                reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict, skipinitialspace=True)
-                for cells in reader:
-                    if any(map(str.strip, cells)):
-                        yield Row(line, cells)
-                    line = reader.line_num + 1
-        except (UnicodeError, LookupError) as error:
-            raise InputError(f"{self.path} cannot be read as {self.encoding} ({error}); check --encoding") from error
+            lines = iter(self._lines)
+            first = next(lines, "")
+            # Excel's hint, such as "sep=;", is not a row.
+            lines = itertools.chain(["" if first.lower().startswith("sep=") else first], lines)
+            quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+            reader = csv.reader(lines, delimiter=separator, quoting=quoting, strict=strict, skipinitialspace=True)
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield Row(line, cells)
+                line = reader.line_num + 1
         except csv.Error as error:
             raise _ParseError(
                 f'{self.path} line {line}: {error}. A cell that starts with " must end with one, inner quotes are'
@@ -114,20 +100,3 @@ class DelimitedFile:
 
 class _ParseError(InputError):
     pass
-
-
-def _detect_encoding(path: Path) -> str:
-    # Free detection takes Western text for Baltic or Vietnamese, so only what spreadsheets write is considered.
-    match = charset_normalizer.from_path(
-        path, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; name its encoding with --encoding")
-    return match.encoding
-
-
-def _trimmed(rows: Iterable[Row]) -> Iterator[Row]:
-    for row in rows:
-        while not row.cells[-1].strip():
-            row.cells.pop()
-        yield row

@@ -1,4 +1,4 @@
-"""Labelled texts, in memory or in `tf.data`, as batches of `(columns, targets)` or `(columns, targets, weights)`."""
+"""Labelled data, in memory or in `tf.data`, as batches of `(inputs, targets)` or `(inputs, targets, weights)`."""
 
 import dataclasses
 import re
@@ -8,60 +8,110 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from bert_tf.data import ragged
+from bert_tf.data.batching import shuffled
 from bert_tf.data.splits import stratified_split
-from bert_tf.data.texts import text_batches, text_columns
+from bert_tf.data.texts import LIST_LENGTHS, PREDICT_BATCH_SIZE, Columns, row_count, text_batches
 from bert_tf.errors import InputError
-
-ToTargets = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class LabelledTexts:
-    """What a caller passed to `fit` or `evaluate`."""
+class Labelled:
+    """Checked rows in memory."""
 
-    texts: Any
-    labels: Any = None
-    weights: Any = None
+    columns: Columns
+    truths: np.ndarray
+    weights: np.ndarray | None = None
 
-    @classmethod
-    def of(cls, validation_data: Any) -> Self:
-        return cls(validation_data) if isinstance(validation_data, tf.data.Dataset) else cls(*validation_data)
+    def __post_init__(self) -> None:
+        rows = row_count(self.columns)
+        for name, values in (("labels", self.truths), ("sample weights", self.weights)):
+            if values is not None and len(values) != rows:
+                raise InputError(f"there are {rows} texts, but {len(values)} {name}")
+        if rows == 0:
+            raise InputError("there are no texts")
 
-    def batches(self, to_targets: ToTargets, batch_size: int, shuffle_seed: int | None = None) -> tf.data.Dataset:
-        if not isinstance(self.texts, tf.data.Dataset):
-            return text_batches(tf.data.Dataset.from_tensor_slices(self._arrays(to_targets)), batch_size, shuffle_seed)
+    def batches(self, batch_size: int, shuffle_seed: int | None = None) -> tf.data.Dataset:
+        """Inputs come as a signature takes them. Lists of targets are padded with zeros."""
+        columns = {name: _Column(values) for name, values in self.columns.items()}
+        rest = [_Column(values) for values in (self.truths, self.weights) if values is not None]
+
+        def take(rows: tf.Tensor) -> tuple[Any, ...]:
+            lengths = {LIST_LENGTHS[name]: columns[name].lengths(rows) for name in columns if name in LIST_LENGTHS}
+            inputs = {name: column.take(rows) for name, column in columns.items()}
+            return (inputs | lengths, *(column.take(rows) for column in rest))
+
+        return shuffled(tf.data.Dataset.range(len(self.truths)), shuffle_seed).batch(batch_size).map(take)
+
+    def split(self, fraction: float, seed: int) -> list[Self]:
+        """Return the part to train on and the part held out. Where truths are classes, each gives its share."""
+        strata = self.truths if self.truths.ndim == 1 and self.truths.dtype.kind == "i" else np.zeros(len(self.truths))
+        return [self._take(rows) for rows in stratified_split(strata, fraction, seed)]
+
+    def held(self) -> Self:
+        return self
+
+    def _take(self, rows: np.ndarray) -> Self:
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return type(self)(columns, self.truths[rows], None if self.weights is None else self.weights[rows])
+
+
+class _Column:
+    """An array as tensors. Rows that are lists are held end to end."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._counts = None
+        if values.dtype == object and isinstance(values[0], np.ndarray):
+            self._counts = tf.constant(list(map(len, values)))
+            self._splits = ragged.row_splits(self._counts)
+            values = np.concatenate(list(values))
+        self._values = tf.constant(values, tf.string if values.dtype == object else None)
+
+    def lengths(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._counts, rows)
+
+    def take(self, rows: tf.Tensor) -> tf.Tensor:
+        if self._counts is None:
+            return tf.gather(self._values, rows)
+        cells = ragged.ranges(tf.gather(self._splits, rows), self.lengths(rows))
+        return ragged.padded(tf.gather(self._values, cells), self.lengths(rows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Streamed:
+    """A `tf.data.Dataset` of texts and labels, whose labels are checked as they pass."""
+
+    dataset: tf.data.Dataset
+    to_truths: Callable[[Any], np.ndarray]
+    labelled: bool = True
+
+    @property
+    def columns(self) -> dict[str, tf.TensorSpec]:
+        return self.batches(1).element_spec[0]
+
+    def batches(self, batch_size: int, shuffle_seed: int | None = None) -> tf.data.Dataset:
+        none = self.to_truths(np.zeros(0, object))
 
         def with_targets(columns: dict[str, tf.Tensor], labels: tf.Tensor, *weights: tf.Tensor) -> tuple[Any, ...]:
-            targets = tf.numpy_function(to_targets, [labels], tf.int32, stateful=False)
-            return (columns, tf.ensure_shape(targets, [None]), *weights)
+            targets = tf.numpy_function(self.to_truths, [labels], tf.as_dtype(none.dtype), stateful=False)
+            return (columns, tf.ensure_shape(targets, [None, *none.shape[1:]]), *weights)
 
-        batches = text_batches(self.texts, batch_size, shuffle_seed)
-        if self.labels is not None or self.weights is not None or len(batches.element_spec) == 1:
+        batches = text_batches(self.dataset, batch_size, shuffle_seed)
+        if len(batches.element_spec) > 1:
+            return batches.map(with_targets)
+        if self.labelled:
             raise InputError("a tf.data.Dataset must yield (texts, labels) or (texts, labels, weights) by itself")
-        return batches.map(with_targets)
+        return batches.map(lambda columns: with_targets(columns, columns["text"]))
 
-    def split(self, to_targets: ToTargets, fraction: float, seed: int) -> list[Self]:
-        """Return the part to train on and the part held out, each with its share of every label."""
-        if isinstance(self.texts, tf.data.Dataset):
-            raise InputError("validation_split needs data in memory; with a tf.data.Dataset give validation_data")
-        columns, targets, *weights = self._arrays(to_targets)
-        texts = np.stack([column.numpy() for column in columns.values()], axis=1)
-        arrays = (texts, np.asarray(self.labels, dtype=object), *weights)
-        return [type(self)(*(array[rows] for array in arrays)) for rows in stratified_split(targets, fraction, seed)]
+    def split(self, fraction: float, seed: int) -> list[Self]:
+        raise InputError("validation_split needs data in memory; with a tf.data.Dataset give validation_data")
 
-    def _arrays(self, to_targets: ToTargets) -> tuple[Any, ...]:
-        if self.labels is None:
-            raise InputError("labels are missing: pass them as the second argument")
-        columns = text_columns(self.texts)
-        arrays = {"labels": to_targets(np.asarray(self.labels, dtype=object))}
-        if self.weights is not None:
-            arrays["sample weights"] = np.asarray(self.weights, np.float32)
-        for name, values in arrays.items():
-            if len(values) != len(columns["text"]):
-                raise InputError(f"there are {len(columns['text'])} texts, but {len(values)} {name}")
-        if len(columns["text"]) == 0:
-            raise InputError("there are no texts")
-        return (columns, *arrays.values())
+    def held(self) -> Labelled:
+        if self.dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise InputError("the data set repeats for ever, so it cannot be scored")
+        batches = self.batches(PREDICT_BATCH_SIZE)
+        survey(batches)
+        return Labelled(*tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches.as_numpy_iterator()))
 
 
 class Survey(NamedTuple):
@@ -70,20 +120,20 @@ class Survey(NamedTuple):
     truncated: int
 
 
-def survey(batches: tf.data.Dataset, tokenize: Callable[[dict[str, tf.Tensor]], dict[str, tf.Tensor]]) -> Survey:
+def survey(batches: tf.data.Dataset) -> Survey:
     """Count an epoch, as the schedule needs. The pass also finds bad labels before training starts."""
     if batches.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise InputError("the data set repeats for ever, so fit() needs steps_per_epoch")
 
     def count(totals: tf.Tensor, batch: tuple[Any, ...]) -> tf.Tensor:
-        truncated = tf.cast(tokenize(batch[0])["truncated"], tf.int64)
-        return totals + tf.stack([1, tf.size(truncated, tf.int64), tf.reduce_sum(truncated)])
+        truncated = tf.reduce_sum(tf.cast(batch[0].get("truncated", False), tf.int32))
+        return totals + tf.cast(tf.stack([1, tf.shape(batch[1])[0], truncated]), tf.int64)
 
     try:
         found = Survey(*batches.reduce(tf.zeros([3], tf.int64), count).numpy().tolist())
     except tf.errors.InvalidArgumentError as error:
         # tf.data hands on only the text of an error in its pipeline.
-        if ours := re.search(r"InputError: (?:row \d+: )?(.*)", error.message):
+        if ours := re.search(r"(?:Input|Row)Error: (?:row \d+: )?(.*)", error.message):
             raise InputError(ours[1]) from None
         raise
     if found.rows == 0:

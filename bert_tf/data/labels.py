@@ -3,11 +3,12 @@
 import collections
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from bert_tf.errors import InputError, listing
+from bert_tf.errors import InputError, RowError, listing
 
 _INTEGER = re.compile(r"[+-]?\d{1,18}")
 _WHOLE_FLOAT = re.compile(r"[+-]?\d{1,15}\.0*|\d(\.\d+)?[eE]\+0\d")
@@ -33,9 +34,24 @@ def discover_labels(values: Iterable[object]) -> list[str]:
     return [by_key[key] for key in (sorted(by_key, key=int) if numeric else sorted(by_key))]
 
 
-def label_ids(
-    values: Iterable[object], labels: Sequence[str], where: Callable[[int], str] = "row {}".format
-) -> np.ndarray:
+def label_names(labels: Sequence[Any]) -> list[str]:
+    """Check the list of labels that a model is made with."""
+    names = [] if isinstance(labels, str | int) else [label_name(label) for label in labels]
+    if len(set(names)) < max(len(names), 2):
+        raise InputError(f"labels must list two or more distinct names, not: {listing(names) or repr(labels)}")
+    return names
+
+
+def label_id_lists(rows: Sequence[Sequence[object]], labels: Sequence[str]) -> list[np.ndarray]:
+    """`label_ids` for rows that hold several labels each."""
+    ends = np.cumsum([len(row) for row in rows], dtype=int)
+    try:
+        return np.split(label_ids((value for row in rows for value in row), labels), ends)[:-1]
+    except RowError as error:
+        raise RowError(int(np.searchsorted(ends, error.row, side="right")), error.problem) from None
+
+
+def label_ids(values: Iterable[object], labels: Sequence[str]) -> np.ndarray:
     """Look up each value as a name, in any letter case, or as an index, unless the names are numbers themselves."""
     ids: dict[str, int] = {}
     if not any(_INTEGER.fullmatch(label) for label in labels):
@@ -50,7 +66,7 @@ def label_ids(
         if index is None and isinstance(value, bool | np.bool_):
             index = ids.get(str(int(value)))
         if index is None:
-            raise InputError(f'{where(row)}: label "{name}" is not one of: {listing(labels)}')
+            raise RowError(row, f'label "{name}" is not one of: {listing(labels)}')
         found.append(index)
     return np.array(found, np.int32)
 

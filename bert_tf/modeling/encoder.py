@@ -9,8 +9,10 @@ import tensorflow as tf
 from bert_tf.errors import InputError
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.dropout import Dropout
+from bert_tf.modeling.layer_choice import LayerChoice
 from bert_tf.modeling.layers import Dense, Embedding, LayerNorm, set_policy
 from bert_tf.modeling.layout import StaticLayout, choose_layout
+from bert_tf.modeling.lora import add_adapter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,40 +89,66 @@ class Encoder(keras.Layer):
         activation = "relu" if config.model_type == "distilbert" else "tanh"
         size = config.hidden_size
         self.pooler = Dense(size, size, self.config, activation, name="pooler") if pooler else None
+        self.lora_rank = 0
         self.seed_generator = keras.random.SeedGenerator()
         set_policy(self, self.dtype_policy)
         self.built = True
 
-    def call(self, inputs: dict[str, tf.Tensor], training: bool = False, dropout: Dropout | None = None) -> Any:
+    def call(
+        self,
+        inputs: dict[str, tf.Tensor],
+        training: bool = False,
+        dropout: Dropout | None = None,
+        layers: str = "last",
+    ) -> Any:
         """Encode `token_ids`, `padding_mask` and, for pairs, `segment_ids`, each `[batch, length]`.
 
         Two more inputs are optional. `example_ids` numbers, from 1, the examples that are packed into a row.
         `positions`, `[batch, n]`, names the only columns whose output is wanted.
 
         Returns `sequence_output`, `[batch, length or n, hidden]`, and the pooler's view of its first column,
-        `pooled_output`.
+        `pooled_output`. With `layers`, such as "concat_last_four", `sequence_output` is made of those layers.
         """
-        dropout = dropout or self.new_dropout(training)
+        # A frozen encoder gives fixed features.
+        dropout = (dropout or self.new_dropout(training)) if self.trainable else Dropout()
         token_ids = inputs["token_ids"]
         if "example_ids" not in inputs and (token_ids.shape[1] or 0) > (limit := self.config.max_position_embeddings):
             raise InputError(f"the rows have {token_ids.shape[1]} tokens, but this model has only {limit} positions")
         layout = choose_layout(inputs["padding_mask"], inputs.get("example_ids"), self.config)
         segment_ids = layout.flatten(inputs.get("segment_ids", tf.zeros_like(token_ids)))
-        hidden = self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)
+        states = [self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)]
 
         attention = self._attention(layout, layout)
         for block in self.blocks[:-1]:
-            hidden = block(hidden, hidden, attention=attention, dropout=dropout)
+            states.append(block(states[-1], states[-1], attention=attention, dropout=dropout))
 
         # Nothing attends to the last block's output, so it is computed only where it is read.
-        wanted = hidden
+        context = states[-1]
         if "positions" in inputs:
             tokens, queries = layout.select(tf.cast(inputs["positions"], tf.int32))
-            wanted, attention = tf.gather(hidden, tokens), self._attention(queries, layout)
-        sequence = attention.queries.unflatten(self.blocks[-1](wanted, hidden, attention=attention, dropout=dropout))
+            states, attention = [tf.gather(hidden, tokens) for hidden in states], self._attention(queries, layout)
+        states.append(self.blocks[-1](states[-1], context, attention=attention, dropout=dropout))
 
-        pooled = {} if self.pooler is None else {"pooled_output": self.pooler(sequence[:, 0])}
-        return {"sequence_output": sequence, **pooled}
+        unflatten = attention.queries.unflatten
+        pooled = {} if self.pooler is None else {"pooled_output": self.pooler(unflatten(states[-1])[:, 0])}
+        return {"sequence_output": unflatten(LayerChoice(layers, len(self.blocks))(states)), **pooled}
+
+    def dense_layers(self) -> list[Dense]:
+        """Those of the blocks."""
+        names = ("query", "key", "value", "attention_output", "expand", "contract")
+        return [getattr(block, name) for block in self.blocks for name in names]
+
+    def add_adapters(self, rank: int, seed: int = 0) -> None:
+        """Give the blocks' dense layers a LoRA adapter each, which changes nothing until it is trained."""
+        if self.lora_rank not in (0, rank):
+            raise InputError(f"the model has adapters of rank {self.lora_rank}; save and load it to merge them first")
+        if rank and not self.lora_rank:
+            for index, layer in enumerate(self.dense_layers()):
+                add_adapter(layer, rank, (seed + index) % 2**30)
+            self.lora_rank = rank
+
+    def adapter_weights(self) -> list[keras.Variable]:
+        return [weight for layer in self.dense_layers() if layer.adapter for weight in layer.adapter.weights]
 
     def new_dropout(self, training: bool) -> Dropout:
         """For callers that bring no seed of their own, such as Keras's train step."""
@@ -129,15 +157,25 @@ class Encoder(keras.Layer):
     def _attention(self, queries: StaticLayout, keys: StaticLayout) -> Attention:
         return Attention(queries, keys, tf.cast(keys.attention_bias(queries), self.compute_dtype))
 
-    def compute_output_spec(self, inputs: dict[str, keras.KerasTensor], **_: Any) -> dict[str, keras.KerasTensor]:
+    def compute_output_spec(
+        self, inputs: dict[str, keras.KerasTensor], layers: str = "last", **_: Any
+    ) -> dict[str, keras.KerasTensor]:
         batch, length = inputs.get("positions", inputs["token_ids"]).shape
-        shapes = {"sequence_output": (batch, length), **({} if self.pooler is None else {"pooled_output": (batch,)})}
         size = self.config.hidden_size
-        return {name: keras.KerasTensor((*shape, size), self.compute_dtype) for name, shape in shapes.items()}
+        shapes: dict[str, tuple[Any, ...]] = {
+            "sequence_output": (batch, length, size * LayerChoice(layers, len(self.blocks)).width)
+        }
+        shapes |= {} if self.pooler is None else {"pooled_output": (batch, size)}
+        return {name: keras.KerasTensor(shape, self.compute_dtype) for name, shape in shapes.items()}
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "config": dataclasses.asdict(self.config), "pooler": self.pooler is not None}
+        own = {"config": dataclasses.asdict(self.config), "pooler": self.pooler is not None}
+        return {**super().get_config(), **own, "lora_rank": self.lora_rank}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**{**config, "config": BertConfig(**config["config"])})
+        config = {**config, "config": BertConfig(**config["config"])}
+        rank = config.pop("lora_rank", 0)
+        encoder = cls(**config)
+        encoder.add_adapters(rank)
+        return encoder

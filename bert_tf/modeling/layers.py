@@ -35,12 +35,21 @@ class Dense(keras.Layer):
         self.activation = activation
         self.kernel = self.add_weight((inputs, outputs), _initializer(config), name="kernel")
         self.bias = self.add_weight((outputs,), "zeros", name="bias")
+        self.adapter: Any = None
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
+        product = tf.matmul(hidden, self.kernel)
+        if self.adapter is not None and not self.adapter.merged:
+            product += self.adapter(hidden)
         # The extra axis is free, and keeps Grappler from fusing the product with the bias. With weights in
         # variables, oneDNN's fused kernel ran at as little as half the speed of the plain one.
-        product = tf.expand_dims(tf.matmul(hidden, self.kernel), 0)
+        product = tf.expand_dims(product, 0)
         return _ACTIVATIONS[self.activation](tf.squeeze(tf.nn.bias_add(product, self.bias), 0))
+
+    def on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        """For `[batch, length, hidden]`."""
+        inputs, outputs = self.kernel.shape
+        return tf.reshape(self(tf.reshape(hidden, [-1, inputs])), [tf.shape(hidden)[0], tf.shape(hidden)[1], outputs])
 
 
 class Embedding(keras.Layer):

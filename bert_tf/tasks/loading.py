@@ -4,25 +4,61 @@ from pathlib import Path
 from typing import Any
 
 from bert_tf.checkpoints.folder import Checkpoint
+from bert_tf.checkpoints.graph_model import EXTRA_ASSETS
+from bert_tf.checkpoints.heads import stored_task
+from bert_tf.checkpoints.versions import read_stamp
 from bert_tf.errors import InputError, listing
+from bert_tf.tasks.choice import MultipleChoice
 from bert_tf.tasks.classify import TextClassifier
+from bert_tf.tasks.embed import TextEmbedder
 from bert_tf.tasks.exported import ExportedModel, find_export
+from bert_tf.tasks.features import FeatureExtractor
+from bert_tf.tasks.fill_mask import MaskFiller
+from bert_tf.tasks.multi_label import MultiLabelClassifier
+from bert_tf.tasks.qa import QuestionAnswerer
+from bert_tf.tasks.regress import TextRegressor
+from bert_tf.tasks.tag import TokenTagger
+from bert_tf.tasks.task_model import TaskModel
 
-TASKS = {model.task: model for model in (TextClassifier,)}
+_MODELS: tuple[type[TaskModel], ...] = (
+    TextClassifier,
+    MultiLabelClassifier,
+    TextRegressor,
+    TokenTagger,
+    QuestionAnswerer,
+    MultipleChoice,
+    TextEmbedder,
+    FeatureExtractor,
+    MaskFiller,
+)
+TASKS = {model.task_type.name: model for model in _MODELS}
 
 
-def load(name_or_folder: str | Path, **kwargs: Any) -> TextClassifier | ExportedModel:
-    """Return the model that a Hub name, a model folder or an export holds. `kwargs` go to its `from_pretrained`."""
-    if export := find_export(Path(name_or_folder).expanduser()):
-        if kwargs:
-            raise InputError(f"{name_or_folder} is an export, so its {listing(kwargs)} cannot be changed")
-        return ExportedModel(export)
-    return load_trainable(name_or_folder, **kwargs)
+def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -> Any:
+    """Return the model that a Hub name, a model folder or an export holds. `settings` go to its `from_pretrained`.
+
+    Any model can be loaded with `task="embed"` or `task="features"`.
+    """
+    if not (export := find_export(Path(name_or_folder).expanduser())):
+        return load_trainable(name_or_folder, task, **settings)
+    if not (stored := read_stamp(export / EXTRA_ASSETS)):
+        raise InputError(f"{export} is a SavedModel, but not one that bert-tf exported")
+    if settings or task not in (None, stored["task"]):
+        fixed = listing(settings) or "task"
+        raise InputError(f'{name_or_folder} is an export for "{stored["task"]}", so its {fixed} cannot be changed')
+    task_type = _model_type(stored["task"]).task_type
+    return ExportedModel(export, task_type(**task_type.own_settings(stored)))
 
 
-def load_trainable(name_or_folder: str | Path, **kwargs: Any) -> TextClassifier:
+def load_trainable(name_or_folder: str | Path, task: str | None = None, **settings: Any) -> TaskModel:
     checkpoint = Checkpoint(name_or_folder)
-    task = checkpoint.settings.get("task", TextClassifier.task)
+    model_type = _model_type(task or stored_task(checkpoint))
+    if not model_type.has_head(checkpoint):
+        raise InputError(f'{name_or_folder} has no head for the task "{model_type.task_type.name}"; fine-tune it first')
+    return model_type.from_checkpoint(checkpoint, **settings)
+
+
+def _model_type(task: str) -> type[TaskModel]:
     if task not in TASKS:
-        raise InputError(f'{name_or_folder} is a model for the task "{task}"; this release has: {listing(TASKS)}')
-    return TASKS[task].from_checkpoint(checkpoint, **kwargs)
+        raise InputError(f'"{task}" is not one of the tasks of this release: {listing(TASKS)}')
+    return TASKS[task]

@@ -1,313 +1,223 @@
-"""What all tasks share: Keras's `fit`, `evaluate` and `predict` on text, the model folder and export."""
+"""What the models of all tasks share: how they are made, traced, saved and exported."""
 
 import dataclasses
 import importlib
-import math
-import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
-from bert_tf.checkpoints import names
+from bert_tf.checkpoints import adapters, names
 from bert_tf.checkpoints.config_file import format_config
 from bert_tf.checkpoints.encoder import BertEncoder
-from bert_tf.checkpoints.folder import Weights, write_folder
-from bert_tf.data.batching import Features, encoder_inputs, with_static_width
-from bert_tf.data.labelled import LabelledTexts, survey
-from bert_tf.data.texts import PREDICT_BATCH_SIZE, check_pairs, text_batches, text_columns
-from bert_tf.errors import InputError
-from bert_tf.modeling.layers import set_policy
-from bert_tf.tasks.answers import Answers, to_numpy
+from bert_tf.checkpoints.folder import Checkpoint, Weights, stored_tensors, write_folder
+from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
+from bert_tf.checkpoints.heads import stored_task
+from bert_tf.data.batching import Features
+from bert_tf.errors import InputError, listing
+from bert_tf.modeling import lora
+from bert_tf.modeling.dropout import Dropout
+from bert_tf.modeling.layers import Dense, set_policy
+from bert_tf.tasks.answering import Arrays, to_numpy
+from bert_tf.tasks.fitting import Data, FittedModel
+from bert_tf.tasks.task import Answers, Task
 from bert_tf.tokenization.tokenizer import Tokenizer
-from bert_tf.training import step
-from bert_tf.training.optimizer import RecipeOptimizer
-from bert_tf.training.precision import training_policy
-from bert_tf.training.recipe import Recipe
 
-DEFAULT_MAX_LENGTH = 128
+_KERAS_ARGUMENTS = ("name", "trainable", "dtype")
 
 
-class TaskModel(keras.Model):
-    """An encoder, its tokenizer and a head. `call` maps tokens to logits and never sees a string."""
+class TaskModel(FittedModel):
+    """An encoder, its tokenizer and a head."""
 
-    task: ClassVar[str]
+    task_type: ClassVar[type[Task]]
     transformers_head: ClassVar[str]
-    # Set by Keras.
-    optimizer: Any
-    train_function: Any
-    test_function: Any
+    uses_pooler: ClassVar[bool | None] = False  # None keeps a stored one.
 
-    def __init__(
-        self,
-        encoder: BertEncoder,
-        tokenizer: Tokenizer,
-        max_length: int | None = None,
-        pairs: bool | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """`pairs` says whether the model reads two texts. While it is None either is accepted, and `fit` settles it."""
-        super().__init__(**{**kwargs, "dtype": "float32"})
+    def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, **settings: Any) -> None:
+        """`settings` are the fields of the task, such as `max_length`."""
+        super().__init__(
+            **{name: settings.pop(name) for name in _KERAS_ARGUMENTS if name in settings} | {"dtype": "float32"}
+        )
         if len(tokenizer.vocabulary) > encoder.config.vocab_size:
             raise InputError(
                 f"the vocabulary has {len(tokenizer.vocabulary)} tokens, but vocab_size is {encoder.config.vocab_size}"
             )
+        if self.uses_pooler and encoder.pooler is None:
+            raise InputError(f'the task "{self.task_type.name}" needs an encoder with a pooler')
+        if unknown := settings.keys() - self.task_type.own_settings(settings):
+            raise InputError(f'the task "{self.task_type.name}" has no setting {listing(sorted(unknown))}')
+        if encoder.pooler is not None and not self.uses_pooler:
+            encoder.pooler.trainable = False
         set_policy(encoder, "float32")
-        self.encoder, self.tokenizer, self.pairs = encoder, tokenizer, pairs
-        self._answer_function: Any = None
-        self.max_length = (
-            min(DEFAULT_MAX_LENGTH, encoder.config.max_position_embeddings) if max_length is None else max_length
-        )
-        self._train_settings: tuple[int, str] = (0, "float32")  # The dropout seed and dtype policy of the last `fit`.
+        self.encoder, self.tokenizer = encoder, tokenizer
+        self.task = self.task_type(**{name: value for name, value in settings.items() if value is not None})
+        default = min(self.task.max_length, encoder.config.max_position_embeddings)
+        self._set_max_length(default if settings.get("max_length") is None else self.task.max_length)
+        self._build_head()
+        self.built = True
 
-    # What a task defines, beside `call` and its defaults in `compile`.
+    # What a task defines, beside `call`.
 
-    def answer_from_tokens(self, features: Features) -> Answers:
-        """From the tokenizer's output to the task's answer for each row, as TensorFlow ops."""
-        raise NotImplementedError
-
-    def _targets(self, labels: np.ndarray) -> np.ndarray:
-        """Turn the caller's labels into what the loss reads."""
-        raise NotImplementedError
-
-    def _weights_by_target(self, class_weight: Mapping[Any, float]) -> dict[int, float]:
-        raise NotImplementedError
+    def _build_head(self) -> None:
+        """Make the layers after the encoder."""
 
     def _head_weights(self) -> Weights:
-        raise NotImplementedError
+        """By their names in transformers."""
+        return {}
 
     def _head_description(self) -> dict[str, Any]:
         """The head's part of `config.json`."""
+        return {}
+
+    def tokenize(self, **inputs: tf.Tensor) -> Features:
+        return self.tokenizer(**inputs, max_length=self.max_length)
+
+    def answer_from_tokens(self, features: Features) -> Answers:
+        """From a row of tokens each to the task's answer, as TensorFlow ops."""
         raise NotImplementedError
 
-    def _review_training(self, batches: tf.data.Dataset) -> None:
-        """Warn about a run that went wrong."""
+    def answer(self, **inputs: tf.Tensor) -> Answers:
+        """From strings to the answer. `predict` and the export both run this."""
+        return self.answer_from_tokens(self.tokenize(**inputs))
 
-    # From text to answer.
+    def signatures(self) -> dict[str, Callable[..., Answers]]:
+        def from_ids(**ids: tf.Tensor) -> Answers:
+            return self.answer_from_tokens(self.tokenizer.from_ids(**ids, max_length=self.max_length))
+
+        return {DEFAULT_SIGNATURE: self.answer, "tokenize": self.tokenizer.tokenize, "from_ids": from_ids}
+
+    def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
+        return data.batches(batch_size, shuffle_seed).map(lambda inputs, *rest: (self.tokenize(**inputs), *rest))
+
+    # For a task's layers.
+
+    def _new_dense(self, outputs: int, name: str) -> Dense:
+        return Dense(self.encoder.config.hidden_size, outputs, self.encoder.config, dtype="float32", name=name)
+
+    def _classifier_dropout(self, values: tf.Tensor, dropout: Dropout) -> tf.Tensor:
+        config = self.encoder.config
+        return dropout(
+            values, config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
+        )
+
+    # Loading.
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | Path, **settings: Any) -> Self:
+        """Load from the Hub, a model folder or Google's TF1 files. A stored head is kept if it is for this task."""
+        return cls.from_checkpoint(Checkpoint(name_or_folder), **settings)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, **settings: Any) -> Self:
+        return cls._assemble(checkpoint, cls.has_head(checkpoint), settings)
+
+    @classmethod
+    def has_head(cls, checkpoint: Checkpoint) -> bool:
+        return stored_task(checkpoint) == cls.task_type.name
+
+    @classmethod
+    def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        """For a stored head whose folder does not state them."""
+        return {"max_length": checkpoint.config.max_position_embeddings}
+
+    @classmethod
+    def _assemble(cls, checkpoint: Checkpoint, keeps_head: bool, settings: dict[str, Any]) -> Self:
+        if keeps_head:
+            own = checkpoint.settings if checkpoint.settings.get("task") == cls.task_type.name else {}
+            settings = cls._published_settings(checkpoint) | cls.task_type.own_settings(own) | settings
+        pooler = cls.uses_pooler if checkpoint.config.model_type == "bert" else bool(cls.uses_pooler)
+        model = cls(
+            BertEncoder.from_checkpoint(checkpoint, pooler), Tokenizer.from_pretrained(checkpoint.folder), **settings
+        )
+        if keeps_head:
+            checkpoint.restore(model._trained_head())
+        return model
+
+    def _trained_head(self) -> Weights:
+        pooler = self.encoder.pooler if self.uses_pooler else None
+        return {**self._head_weights(), **names.layer_weights(names.POOLER, pooler)}
+
+    # Running.
 
     @property
     def max_length(self) -> int:
-        """Texts are cut to this many tokens, `[CLS]` and `[SEP]` included."""
-        return self._max_length
+        """The encoder reads this many tokens at once, `[CLS]` and `[SEP]` included."""
+        return self.task.max_length
 
     @max_length.setter
     def max_length(self, tokens: int) -> None:
+        self._set_max_length(tokens)
+
+    def _set_max_length(self, tokens: int) -> None:
         if not 5 <= tokens <= (limit := self.encoder.config.max_position_embeddings):
             raise InputError(f"max_length must be from 5 to this model's {limit} positions, not {tokens}")
-        self._max_length, self._answer_function = tokens, None
+        self.task = dataclasses.replace(self.task, max_length=tokens)
+        self._forget_traces()
 
-    def answer(self, columns: dict[str, tf.Tensor]) -> Answers:
-        """From `text`, and `text_pair` for pairs, to the answer. `predict` and the export both run this."""
-        return self.answer_from_tokens(self._tokenize(columns))
+    def run(self, signature: str, request: Mapping[str, np.ndarray]) -> Arrays:
+        return to_numpy(self._traced(signature, tuple(sorted(input_specs(request).items())))(**request))
 
-    def _tokenize(self, columns: dict[str, tf.Tensor]) -> Features:
-        return self.tokenizer(**columns, max_length=self.max_length)
+    def _forget_traces(self) -> None:
+        super()._forget_traces()
+        traces: dict[Any, Any] = {}
 
-    def predict(
-        self,
-        x: Any,
-        batch_size: int | None = None,
-        verbose: Any = "auto",
-        steps: int | None = None,
-        callbacks: Any = None,
-    ) -> dict[str, np.ndarray]:
-        """Return the task's outputs by name, each with a row per text. One batch shows no progress bar."""
-        batch_size = batch_size or PREDICT_BATCH_SIZE
-        if not isinstance(x, tf.data.Dataset):
-            columns = text_columns(x)
-            rows = len(columns["text"])
-            # Setting up Keras's loop takes longer than a small model needs for a sentence.
-            if rows == 0 or (rows <= batch_size and not callbacks and verbose in ("auto", 0)):
-                return to_numpy(self.predict_step(columns))
-            x = tf.data.Dataset.from_tensor_slices(columns)
-        batches = text_batches(x, batch_size).map(lambda columns, *_: columns)
-        return to_numpy(super().predict(batches, verbose=verbose, steps=steps, callbacks=callbacks))
+        def traced(signature: str, specs: tuple[tuple[str, tf.TensorSpec], ...]) -> Any:
+            if (signature, specs) not in traces:
+                traces[signature, specs] = trace(self.signatures()[signature], dict(specs))
+            return traces[signature, specs]
 
-    def predict_on_batch(self, x: Any) -> dict[str, np.ndarray]:
-        return to_numpy(self.predict_step(text_columns(x)))
-
-    def predict_step(self, data: dict[str, tf.Tensor]) -> Answers:
-        check_pairs(self.pairs, data)
-        if self._answer_function is None:
-            self._answer_function = tf.function(self.answer, autograph=False)
-        # A spec in place of the tensors gives one trace for all batch sizes.
-        specs = {name: tf.TensorSpec([None], tf.string) for name in data}
-        return self._answer_function.get_concrete_function(specs)(data)
-
-    def make_predict_function(self, force: bool = False) -> None:
-        def predict_batches(batches: list[dict[str, tf.Tensor]]) -> Answers:
-            return tf.nest.map_structure(lambda *parts: tf.concat(parts, axis=0), *map(self.predict_step, batches))
-
-        self.predict_function = predict_batches
-
-    # Training.
-
-    def fit(
-        self,
-        x: Any,
-        y: Any = None,
-        batch_size: int | None = None,
-        epochs: int | None = None,
-        verbose: Any = "auto",
-        callbacks: Any = None,
-        validation_split: float = 0.0,
-        validation_data: Any = None,
-        shuffle: bool = True,
-        class_weight: Any = None,
-        sample_weight: Any = None,
-        initial_epoch: int = 0,
-        steps_per_epoch: int | None = None,
-        *,
-        validation_batch_size: int | None = None,
-        recipe: Recipe | str | Path | None = None,
-        **kwargs: Any,
-    ) -> keras.callbacks.History:
-        """Keras's `fit`, on texts. Any field of `Recipe` may be given by name, such as `learning_rate=3e-5`.
-
-        Labels, and the keys of `class_weight`, are names or indices.
-        Unless `compile` was given an optimizer, each call is a whole run of the recipe, from warm-up to a rate of 0.
-        """
-        recipe = self._resolve_recipe(recipe, {"batch_size": batch_size, "epochs": epochs}, kwargs)
-        seed = random.randrange(2**31) if recipe.seed is None else recipe.seed
-        self.max_length = recipe.max_length or self.max_length
-        if not self.compiled:
-            self.compile()
-
-        training = LabelledTexts(x, y, sample_weight)
-        validation = None if validation_data is None else LabelledTexts.of(validation_data)
-        if validation_split and validation is None:
-            training, validation = training.split(self._targets, validation_split, seed)
-        texts = self._text_batches(training, recipe.batch_size, seed if shuffle else None)
-        self.pairs = "text_pair" in texts.element_spec[0]
-        if validation is not None:
-            size = validation_batch_size or recipe.batch_size
-            validation_data = self._token_batches(self._text_batches(validation, size))
-
-        if steps_per_epoch is None:
-            epoch_steps, rows, truncated = survey(texts, self._tokenize)
-            texts = texts.apply(tf.data.experimental.assert_cardinality(epoch_steps))
-            if truncated:
-                logging.warning("%d of %d texts are cut to max_length=%d tokens.", truncated, rows, self.max_length)
-        else:
-            epoch_steps, texts = steps_per_epoch, texts.repeat()
-        total_steps = recipe.max_steps or recipe.epochs * epoch_steps
-        self._train_settings, self.train_function = (seed, training_policy(recipe.precision)), None
-        self._prepare_optimizer(recipe, total_steps, first_step=initial_epoch * epoch_steps)
-        if recipe.max_steps and total_steps % epoch_steps:
-            callbacks = [
-                *keras.tree.flatten(callbacks or []),
-                step.StopAfter(total_steps - initial_epoch * epoch_steps),
-            ]
-
-        batches = self._token_batches(texts)
-        history = super().fit(
-            batches,
-            epochs=math.ceil(total_steps / epoch_steps),
-            verbose=verbose,
-            callbacks=callbacks,
-            validation_data=validation_data,
-            shuffle=False,
-            class_weight=None if class_weight is None else self._weights_by_target(class_weight),
-            initial_epoch=initial_epoch,
-            steps_per_epoch=steps_per_epoch,
-            **kwargs,
-        )
-        self._review_training(batches)
-        return history
-
-    def evaluate(
-        self,
-        x: Any,
-        y: Any = None,
-        batch_size: int | None = None,
-        verbose: Any = "auto",
-        sample_weight: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Keras's `evaluate`, on texts: the loss and the compiled metrics, in float32."""
-        if not self.compiled:
-            self.compile()
-        if not kwargs.get("_use_cached_eval_dataset"):  # How `fit` asks for the batches that it already holds.
-            x = self._token_batches(
-                self._text_batches(LabelledTexts(x, y, sample_weight), batch_size or Recipe.batch_size)
-            )
-        return super().evaluate(x, verbose=verbose, **kwargs)
-
-    def train_step(self, data: Any) -> step.Logs:
-        return step.train_step(self, data, *self._train_settings)
-
-    def make_train_function(self, force: bool = False) -> None:
-        if force or self.train_function is None:
-            self.train_function = step.step_function(self, self.train_step)
-
-    def make_test_function(self, force: bool = False) -> None:
-        if force or self.test_function is None:
-            self.test_function = step.step_function(self, self.test_step)
-
-    def _has_own_optimizer(self) -> bool:
-        return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
-
-    def _resolve_recipe(
-        self, recipe: Recipe | str | Path | None, named: dict[str, Any], kwargs: dict[str, Any]
-    ) -> Recipe:
-        """Apply the recipe's fields that were given by name, taking them out of `kwargs`."""
-        named |= {field.name: kwargs.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in kwargs}
-        changes = {name: value for name, value in named.items() if value is not None}
-        if self._has_own_optimizer():
-            for name in changes.keys() & {"learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}:
-                raise InputError(f"{name} belongs to the recipe's optimizer, but compile() was given another")
-        base = Recipe.from_file(recipe) if isinstance(recipe, str | Path) else recipe or Recipe()
-        return dataclasses.replace(base, **changes)
-
-    def _prepare_optimizer(self, recipe: Recipe, total_steps: int, first_step: int) -> None:
-        if not self._has_own_optimizer():
-            self.optimizer = RecipeOptimizer(recipe, total_steps)
-            self.optimizer.iterations.assign(first_step)
-        if not self.optimizer.built:
-            self.optimizer.build(self.trainable_weights)
-
-    def _text_batches(self, data: LabelledTexts, batch_size: int, shuffle_seed: int | None = None) -> tf.data.Dataset:
-        batches = data.batches(self._targets, batch_size, shuffle_seed)
-        check_pairs(self.pairs, batches.element_spec[0])
-        return batches
-
-    def _token_batches(self, texts: tf.data.Dataset) -> tf.data.Dataset:
-        def tokenize(columns: dict[str, tf.Tensor], targets: tf.Tensor, *weights: tf.Tensor) -> tuple[Any, ...]:
-            features = encoder_inputs(self._tokenize(columns))
-            return (with_static_width(features) if self.jit_compile else features, targets, *weights)
-
-        return texts.map(tokenize).prefetch(2)
+        self._traced = traced  # A dict as an attribute would be tracked by Keras.
 
     # Saving.
 
     def settings(self) -> dict[str, Any]:
         """What a model folder or an export records in `bert_tf.json`."""
-        return {"task": self.task, "max_length": self.max_length, "pairs": self.pairs}
+        return self.task.settings()
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read."""
-        weights = {**names.encoder_weights(self.encoder), **self._head_weights()}
-        description = format_config(self.encoder.config, self.transformers_head) | self._head_description()
-        write_folder(Path(folder), weights, self.tokenizer, description, self.settings())
+        """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read. Adapters are merged."""
+        with lora.merged(self.encoder.dense_layers()):
+            tensors = stored_tensors(names.encoder_weights(self.encoder), self.encoder.config.model_type)
+        write_folder(Path(folder), tensors | self._stored_head(), self.tokenizer, self._descriptions(), self.settings())
+
+    def save_adapter(self, folder: str | Path) -> None:
+        """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""
+        tensors, config, fingerprint = adapters.describe_adapter(self.encoder, self.encoder.origin, self._stored_head())
+        descriptions = self._descriptions() | {adapters.CONFIG_FILE: config}
+        write_folder(
+            Path(folder), tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint}
+        )
 
     def export(self, base_path: str | Path) -> Path:
         """Write a checked SavedModel as the next version under `base_path`, and return its folder."""
-        return importlib.import_module("bert_tf.export.saved_model").export_saved_model(self, Path(base_path))
+        with lora.merged(self.encoder.dense_layers()):
+            return importlib.import_module("bert_tf.export.saved_model").export_saved_model(self, Path(base_path))
+
+    def _stored_head(self) -> dict[str, np.ndarray]:
+        return stored_tensors(self._trained_head(), self.encoder.config.model_type)
+
+    def _descriptions(self) -> dict[str, Any]:
+        return {"config.json": format_config(self.encoder.config, self.transformers_head) | self._head_description()}
 
     def get_config(self) -> dict[str, Any]:
         parts = {"encoder": keras.saving.serialize_keras_object(self.encoder), "tokenizer": self.tokenizer.get_config()}
-        return {"name": self.name, **parts, "max_length": self.max_length, "pairs": self.pairs}
+        return {"name": self.name, **parts, **self.task_type.own_settings(self.settings())}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         encoder = keras.saving.deserialize_keras_object(config["encoder"])
         return cls(**{**config, "encoder": encoder, "tokenizer": Tokenizer(**config["tokenizer"])})
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None:
-            self.optimizer.build(self.trainable_weights)
+
+def input_specs(request: Mapping[str, np.ndarray]) -> dict[str, tf.TensorSpec]:
+    """No axis has a fixed size, so one trace serves all requests."""
+    return {
+        name: tf.TensorSpec([None] * values.ndim, tf.as_dtype(values.dtype), name) for name, values in request.items()
+    }
+
+
+def trace(function: Callable[..., Answers], specs: dict[str, tf.TensorSpec]) -> Any:
+    return tf.function(lambda **inputs: function(**inputs), autograph=False).get_concrete_function(**specs)

@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from bert_tf.checkpoints.hub import locate
 from bert_tf.checkpoints.vocabulary import TokenizerConfig, read_vocabulary
+from bert_tf.data import ragged
 from bert_tf.errors import InputError
 from bert_tf.tokenization.characters import character_table
-from bert_tf.tokenization.wordpiece import Pieces, WordPiece
+from bert_tf.tokenization.grid import Grid, Segment
+from bert_tf.tokenization.wordpiece import WordPiece
 
 # Where the output is truncated anyway, this bounds the work on a huge text. It is 512 bytes for each of 512 tokens.
 MAX_READ_BYTES = 256 * 1024
@@ -34,9 +36,10 @@ class Tokenizer:
             if token not in ids:
                 raise InputError(f"the vocabulary lacks the special token {token}")
         self.pad_id, self.cls_id, self.sep_id = ids[config.pad_token], ids[config.cls_token], ids[config.sep_token]
+        self.unk_id, self.mask_id = ids[config.unk_token], ids.get(config.mask_token)
         strip_accents = config.do_lower_case if config.strip_accents is None else config.strip_accents
         table = character_table(config.do_lower_case, strip_accents, config.tokenize_chinese_chars)
-        self._wordpiece = WordPiece(self.vocabulary, config.unk_token, table)
+        self.wordpiece = WordPiece(self.vocabulary, config.unk_token, table)
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | Path) -> Self:
@@ -53,20 +56,28 @@ class Tokenizer:
         Returns `token_ids`, `segment_ids` and `padding_mask` as `[batch, longest]`, and `truncated` as `[batch]`.
         """
         texts = [_as_batch(column) for column in (text, text_pair) if column is not None]
+        segments = [self.wordpiece(read_start(column)) for column in texts]
+        return self.truncate(texts, [(pieces.ids, pieces.row_splits) for pieces in segments], max_length)
+
+    def truncate(
+        self, texts: list[tf.Tensor], pieces: list[tuple[tf.Tensor, tf.Tensor]], max_length: int
+    ) -> dict[str, tf.Tensor]:
+        """The rest of a call, given the ids and row splits of `read_start` of each of the texts."""
         room = max_length - 1 - len(texts)
         if room < len(texts):
             raise InputError(f"max_length {max_length} leaves no room for text beside [CLS] and [SEP]")
-        segments = [self._wordpiece(tf.strings.substr(column, 0, MAX_READ_BYTES)) for column in texts]
-        counts = [_counts(pieces) for pieces in segments]
-        kept = [tf.minimum(counts[0], room)] if text_pair is None else _longest_first(counts[0], counts[1], room)
+        counts = [ragged.row_counts(row_splits) for _, row_splits in pieces]
+        kept = [tf.minimum(counts[0], room)] if len(texts) == 1 else _longest_first(counts[0], counts[1], room)
         unread = [tf.strings.length(column) > MAX_READ_BYTES for column in texts]
+        grid = Grid([Segment(ids, splits[:-1], count) for (ids, splits), count in zip(pieces, kept, strict=True)])
+        return {**self.encoder_inputs(grid), "truncated": (sum(kept) < sum(counts)) | tf.reduce_any(unread, axis=0)}
 
-        grid = _Grid(segments, kept)
+    def encoder_inputs(self, grid: Grid) -> dict[str, tf.Tensor]:
+        specials = (self.pad_id, self.cls_id, self.sep_id)
         return {
-            "token_ids": self._token_ids(grid, segments),
-            "segment_ids": tf.cast(grid.padding_mask & (grid.columns > kept[0][:, None] + 1), tf.int32),
+            "token_ids": grid.fill([segment.ids for segment in grid.segments], specials),
+            "segment_ids": tf.cast(grid.padding_mask & (grid.columns > grid.segments[0].count[:, None] + 1), tf.int32),
             "padding_mask": grid.padding_mask,
-            "truncated": (sum(kept) < sum(counts)) | tf.reduce_any(unread, axis=0),
         }
 
     def tokenize(self, text: Any) -> dict[str, tf.Tensor]:
@@ -75,10 +86,10 @@ class Tokenizer:
         Returns `token_ids`, `start` and `end` as `[batch, longest]`, and `length` as `[batch]`. Offsets count
         code points, so `text[start:end]` is a token's source; special tokens and padding are at 0, 0.
         """
-        pieces = self._wordpiece(_as_batch(text))
-        grid = _Grid([pieces], [_counts(pieces)])
+        pieces = self.wordpiece(_as_batch(text))
+        grid = Grid([Segment(pieces.ids, pieces.row_splits[:-1], ragged.row_counts(pieces.row_splits))])
         return {
-            "token_ids": self._token_ids(grid, [pieces]),
+            "token_ids": self.encoder_inputs(grid)["token_ids"],
             "start": grid.fill([pieces.start]),
             "end": grid.fill([pieces.end]),
             "length": grid.length,
@@ -106,37 +117,14 @@ class Tokenizer:
         features = {name: tf.gather(grid, source, batch_dims=1) for name, grid in grids.items()}
         return {**features, "padding_mask": padding_mask, "truncated": length > max_length}
 
-    def _token_ids(self, grid: "_Grid", segments: list[Pieces]) -> tf.Tensor:
-        return grid.fill([pieces.ids for pieces in segments], specials=(self.pad_id, self.cls_id, self.sep_id))
 
-
-class _Grid:
-    """Says, for each cell of `[batch, longest]`, which special token or piece goes there."""
-
-    def __init__(self, segments: list[Pieces], kept: list[tf.Tensor]) -> None:
-        self.length = tf.add_n(kept) + 1 + len(segments)
-        self.columns = tf.range(tf.maximum(tf.reduce_max(self.length), 1))[None]
-        self.padding_mask = self.columns < self.length[:, None]
-        # Cells index [PAD], [CLS], [SEP] and then the pieces of each segment.
-        self._cells = tf.where(self.padding_mask, tf.minimum(self.columns, 1) + 1, 0)
-        first_column, first_piece = 1, 3
-        for pieces, count in zip(segments, kept, strict=True):
-            piece = self.columns - first_column
-            inside = (piece >= 0) & (piece < count[:, None])
-            self._cells = tf.where(inside, first_piece + pieces.row_splits[:-1, None] + piece, self._cells)
-            first_column += count[:, None] + 1
-            first_piece += tf.size(pieces.ids)
-
-    def fill(self, values: list[tf.Tensor], specials: tuple[int, int, int] = (0, 0, 0)) -> tf.Tensor:
-        return tf.gather(tf.concat([specials, *values], axis=0), self._cells)
+def read_start(text: tf.Tensor, spare: int = 0) -> tf.Tensor:
+    """With a `spare` byte, it still shows whether the text was longer."""
+    return tf.strings.substr(text, 0, MAX_READ_BYTES + spare)
 
 
 def _as_batch(text: Any) -> tf.Tensor:
     return tf.reshape(tf.convert_to_tensor(text, tf.string), [-1])
-
-
-def _counts(pieces: Pieces) -> tf.Tensor:
-    return pieces.row_splits[1:] - pieces.row_splits[:-1]
 
 
 def _longest_first(first: tf.Tensor, second: tf.Tensor, room: int) -> list[tf.Tensor]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 import tensorflow_text
 
+from bert_tf.data.ragged import indices
 from bert_tf.tokenization.characters import ALONE, KIND_BITS, LETTER, PAGE_BITS, SPACE, CharacterTable
 
 MAX_WORD_CHARACTERS = 100
@@ -19,6 +20,7 @@ class Pieces(NamedTuple):
     start: tf.Tensor  # [pieces], in code points of the caller's text
     end: tf.Tensor  # [pieces]
     row_splits: tf.Tensor  # [texts + 1]
+    word_splits: tf.Tensor  # [words + 1]
 
 
 class WordPiece:
@@ -56,7 +58,7 @@ class WordPiece:
 
         # Pieces tile the normalized characters, so their lengths give their places. [UNK] covers its whole word.
         lengths = tf.gather(self._piece_lengths, ids)
-        unknown_words = _where(tf.gather(ids, piece_splits[:-1]) == self._unknown_id)
+        unknown_words = indices(tf.gather(ids, piece_splits[:-1]) == self._unknown_id)
         lengths = tf.tensor_scatter_nd_update(
             lengths, tf.gather(piece_splits, unknown_words)[:, None], tf.gather(word_lengths, unknown_words)
         )
@@ -65,24 +67,20 @@ class WordPiece:
         text_start = tf.gather(text_splits, tf.searchsorted(text_splits, start, side="right") - 1)
 
         row_splits = tf.gather(piece_splits, tf.searchsorted(tf.gather(origins, word_splits[:-1]), text_splits))
-        return Pieces(ids, start - text_start, end - text_start, row_splits)
+        return Pieces(ids, start - text_start, end - text_start, row_splits, piece_splits)
 
     def _split_words(self, code_points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Return the normalized characters without spaces, the input index of each, and where words start."""
         page_start = tf.gather(self._page_starts, tf.bitwise.right_shift(code_points, PAGE_BITS))
         slots = tf.gather(self._slots, page_start + tf.bitwise.bitwise_and(code_points, 2**PAGE_BITS - 1))
         slots = tf.reshape(slots, [-1])
-        filled = _where(slots != 0)
+        filled = indices(slots != 0)
         slots = tf.gather(slots, filled)
         kinds = tf.bitwise.bitwise_and(slots, 2**KIND_BITS - 1)
         starts_word = (kinds == ALONE) | (tf.roll(kinds, 1, axis=0) != LETTER)
 
-        kept = _where(kinds != SPACE)
+        kept = indices(kinds != SPACE)
         origins = tf.truncatediv(tf.gather(filled, kept), self._slots.shape[1])
         characters = tf.gather(code_points, origins) + tf.bitwise.right_shift(tf.gather(slots, kept), KIND_BITS)
-        word_splits = tf.concat([_where(tf.gather(starts_word, kept)), tf.shape(kept)], axis=0)
+        word_splits = tf.concat([indices(tf.gather(starts_word, kept)), tf.shape(kept)], axis=0)
         return characters, origins, word_splits
-
-
-def _where(condition: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.reshape(tf.where(condition), [-1]), tf.int32)

@@ -29,12 +29,16 @@ class Recipe:
     max_length: int | None = None  # None keeps the model's.
     precision: str = "auto"  # Of the train step. "auto" is bfloat16 where the hardware has it.
     seed: int | None = None  # None draws one from the state that `keras.utils.set_random_seed` sets.
+    keep_best: str | None = None  # A metric. The epoch that scores best on the dev data is kept, not the last.
+    freeze_layers: int = 0  # The lowest blocks, and with them the embeddings.
+    lora_rank: int = 0  # If not 0, only adapters of this rank, the pooler and the head are trained.
 
     def __post_init__(self) -> None:
         for name in ("epochs", "max_steps", "batch_size", "learning_rate", "clip_norm", "max_length"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be positive, not {value}")
-        for name, highest in (("warmup_fraction", 1), ("weight_decay", 1), ("seed", 2**31 - 1)):
+        limits = {"warmup_fraction": 1, "weight_decay": 1, "seed": 2**31 - 1, "freeze_layers": 1000, "lora_rank": 1024}
+        for name, highest in limits.items():
             if (value := getattr(self, name)) is not None and not 0 <= value <= highest:
                 raise InputError(f"{name} must be from 0 to {highest}, not {value}")
         if self.precision not in PRECISIONS:

@@ -45,7 +45,7 @@ def step_function(model: keras.Model, step: Callable[[Any], Logs]) -> Callable[[
         signature = [iterator.element_spec] if hasattr(iterator, "element_spec") else None
         if (key := repr(signature)) not in functions:
             traced = tf.function(step, signature, jit_compile=model.jit_compile, autograph=False)
-            functions[key] = step if model.run_eagerly else traced
+            functions[key] = step if model.run_eagerly else traced.get_concrete_function() if signature else traced
         logs = [functions[key](batch) for batch in itertools.islice(iterator, model.steps_per_execution)]
         if not logs:
             raise StopIteration

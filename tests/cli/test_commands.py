@@ -63,7 +63,7 @@ def test_integer_labels_keep_the_models_names_only_if_they_index_them(
         ("evaluate --model {model} --data {folder}/typo.csv", 'typo.csv line 3: label "biling" is not one of: account'),
         ("predict --model {model} --data {folder}/absent.csv", "absent.csv: no such file"),
         ("export --model {folder}/absent --out {folder}/out", "absent: no such folder"),
-        (f"export --model {TINY} --out {{folder}}/out", "has no head for single-label classification"),
+        (f"export --model {TINY} --task classify --out {{folder}}/out", 'has no head for the task "classify"'),
         (f"finetune --model {TINY} --train {SAMPLE} --out {{model}}", "already exists"),
         (f"finetune --model {TINY} --train {SAMPLE} --out {{folder}}/out --learning_rate 1e30", "no model was written"),
         ("serve --model_base_path {model}", "holds no numbered versions"),

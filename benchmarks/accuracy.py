@@ -1,0 +1,87 @@
+"""`make accuracy`: runs the commands behind docs/accuracy.md. A run whose result is in --out is not repeated."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from absl import app, flags
+
+ROOT = Path(__file__).resolve().parents[1]
+BASE, CASED = "--model google-bert/bert-base-uncased", "--model google-bert/bert-base-cased"
+TINY = "--model google/bert_uncased_L-2_H-128_A-2 --config small_model"
+
+
+def published(model: str, data: str) -> list[str]:
+    return [f"export --model {model} --out {{out}}", f"evaluate --model {{out}} --data {data}"]
+
+
+def finetuned(options: str, train: str, dev: str | None = None) -> list[str]:
+    return [f"finetune {options} --train {train} --dev {dev or train} --out {{out}}"]
+
+
+# Paths are under --data. The last command's output is the result.
+RUNS = {
+    "ner": published("dslim/bert-base-NER", "conll2003/eng.testb"),
+    "ner_raw": published("dslim/bert-base-NER", "conll2003/eng.testb --raw_text"),
+    "distilled_squad": published("distilbert/distilbert-base-cased-distilled-squad", "squad/dev-v1.1.json"),
+    "large_xquad": published(
+        "google-bert/bert-large-uncased-whole-word-masking-finetuned-squad", "xquad/xquad.en.json"
+    ),
+    "mnli": finetuned(f"{TINY} --task mnli", "glue/MNLI-relaid"),
+    "qnli": finetuned(f"{TINY} --task qnli", "glue/QNLI"),
+    "qqp": finetuned(f"{TINY} --task qqp", "glue/QQP-part"),
+    "wnli": finetuned(f"{TINY} --task wnli", "glue/WNLI"),
+    "squad2": finetuned(TINY, "squad/train-v2.0-part.json", "squad/dev-v2.0-part.json"),
+    "swag": finetuned(f"{BASE} --config swag --epochs 1", "{swag}", "swag/val-part.csv"),
+    "frozen_ner": ["{python} {root}/demo/frozen_ner.py --train conll2003/eng.train --dev conll2003/eng.testa"],
+    "cola": finetuned(f"{BASE} --task cola", "glue/CoLA"),
+    "mrpc": finetuned(f"{BASE} --task mrpc", "glue/MRPC"),
+    "mrpc_lora": finetuned(f"{BASE} --task mrpc --config mrpc_lora", "glue/MRPC"),
+    "stsb": finetuned(f"{BASE} --task stsb", "glue/STS-B"),
+    "rte": finetuned(f"{BASE} --task rte", "glue/RTE"),
+    "conll": finetuned(f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"),
+    "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
+    "squad": [
+        f"finetune {BASE} --config squad --train squad/train-v1.1-part.json --out {{out}}",
+        "evaluate --model {out} --data squad/dev-v1.1.json",
+    ],
+    "banking77": [
+        f"finetune {BASE} --config banking77 --train banking77/train.csv --out {{out}}",
+        "evaluate --model {out} --data banking77/test.csv",
+    ],
+}
+
+_DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared" / "data"), "The folder with the data sets.")
+_OUT = flags.DEFINE_string("out", str(ROOT / "runs" / "accuracy"), "The folder for models and results.")
+_RUNS = flags.DEFINE_list("runs", list(RUNS), "Which runs to make, in this order.")
+flags.register_validator("runs", lambda names: set(names) <= set(RUNS), f"choose from {', '.join(RUNS)}")
+
+
+def run(name: str, data: Path, folder: Path) -> dict:
+    shutil.rmtree(folder / name, ignore_errors=True)  # What an interrupted run left.
+    places = {"out": folder / name, "swag": folder / "swag-train.jsonl", "root": ROOT, "python": sys.executable}
+    if name == "swag":  # The first 91 of these 500 rows are the dev file.
+        places["swag"].write_bytes(b"".join((data / "swag/val-500.jsonl").read_bytes().splitlines(True)[91:]))
+    start = time.monotonic()
+    for command in RUNS[name]:
+        program = [] if command.startswith("{python}") else [Path(sys.executable).with_name("bert-tf")]
+        arguments = [word.format(**places) for word in shlex.split(command)]
+        output = subprocess.check_output([*program, *arguments], cwd=data)
+    return json.loads(output) | {"minutes": round((time.monotonic() - start) / 60, 1)}
+
+
+def main(_: list[str]) -> None:
+    folder = Path(_OUT.value).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in _RUNS.value:
+        if not (result := folder / f"{name}.json").is_file():
+            result.write_text(json.dumps(run(name, Path(_DATA.value), folder)))
+        print(name, result.read_text(), flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

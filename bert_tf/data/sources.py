@@ -1,0 +1,91 @@
+"""A user's file, and what they said about how to read it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import charset_normalizer
+
+from bert_tf.errors import InputError
+
+SAMPLE_ROWS = 1000
+_WHOLE_BYTES = 2**20
+_UNITS = {".parquet": "row", ".xlsx": "row", ".json": "record"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Columns are named by their header or by their number from 1. Those left out are found."""
+
+    path: str | Path
+    encoding: str | None = None
+    sheet: str | None = None
+    text_column: str | None = None
+    text_pair_column: str | None = None
+    label_column: str | None = None
+    document_context: bool = False  # A CoNLL file's rows are its documents, not its sentences.
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.path).suffix.lower()
+
+    def file(self) -> Path:
+        if not (file := Path(self.path).expanduser()).is_file():
+            raise InputError(f"{self.path}: no such file")
+        return file
+
+    def place(self, line: int) -> str:
+        return f"{self.path} {_UNITS.get(self.suffix, 'line')} {line}"
+
+
+class Example(NamedTuple):
+    line: int
+    texts: Any  # One row of what the task's `predict` takes, such as a tuple of one text or two.
+    label: Any = None
+    id: str = ""
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def trimmed(self) -> Self:
+        """Drop the empty cells at the end."""
+        while len(self.cells) > 1 and not self.cells[-1].strip():
+            self.cells.pop()
+        return self
+
+    def cell(self, index: int) -> str:
+        return self.cells[index].strip() if index < len(self.cells) else ""
+
+
+class TextFile:
+    """Yields its lines, as often as it is iterated, without holding them."""
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path, self.encoding = path, encoding or _detect_encoding(path)
+
+    def __iter__(self) -> Iterator[str]:
+        try:
+            with self.path.open(encoding=self.encoding) as file:
+                yield file.readline().removeprefix("\ufeff")
+                yield from file
+        except (UnicodeError, LookupError) as error:
+            raise InputError(f"{self.path} cannot be read as {self.encoding} ({error}); check --encoding") from error
+
+
+def _detect_encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        sample = file.read(_WHOLE_BYTES)
+        if len(sample) == _WHOLE_BYTES and not sample.startswith((b"\xff\xfe", b"\xfe\xff")):
+            # Of a large file, only the lines that can tell encodings apart.
+            file.seek(0)
+            sample = b"".join(itertools.islice((line for line in file if not line.isascii()), SAMPLE_ROWS))
+    # Free detection takes Western text for Baltic or Vietnamese, so only what spreadsheets write is considered.
+    isolation = ["utf_8", "utf_16", "cp1252"]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=isolation, preemptive_behaviour=False).best()
+    if match is None:
+        raise InputError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text; name its encoding with --encoding")
+    return "utf_8" if match.encoding == "ascii" else match.encoding

@@ -1,0 +1,1 @@
+"""What BERT learns from plain text."""

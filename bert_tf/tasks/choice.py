@@ -1,0 +1,149 @@
+"""Multiple choice, as for SWAG: each choice is scored as a pair with the context, and the scores compete."""
+
+import dataclasses
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from bert_tf.checkpoints import names
+from bert_tf.checkpoints.folder import Weights
+from bert_tf.data import ragged
+from bert_tf.data.batching import Features, in_length_groups
+from bert_tf.data.choices import read_choices
+from bert_tf.data.labels import label_name
+from bert_tf.data.texts import Columns, equally_long, string_lists, strings
+from bert_tf.errors import InputError, RowError
+from bert_tf.modeling.dropout import Dropout
+from bert_tf.tasks.answering import Answerer
+from bert_tf.tasks.pooled import PooledModel
+from bert_tf.tasks.reports import Mistake, Report
+from bert_tf.tasks.task import Answers, Task
+from bert_tf.tokenization.tokenizer import read_start
+from bert_tf.training.losses import on_logits
+
+_ABSENT = -1e4  # The logit of a place that holds no choice.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Choosing(Task):
+    name = "choice"
+    metrics = ("accuracy",)
+    inputs = ("context", "choices")
+    listed = ("probabilities",)
+    streams = False
+    reads_pairs = True
+    read = staticmethod(read_choices)
+
+    def columns(self, x: Any) -> Columns:
+        """Rows of `(context, choices)`, a tuple of the two columns, or a dict or a DataFrame with those names."""
+        try:
+            if isinstance(x, Mapping) or hasattr(x, "columns"):
+                x = (x["context"], x["choices"])
+            elif not isinstance(x, tuple) or (x and isinstance(x[0], tuple)):
+                rows = [(row["context"], row["choices"]) if isinstance(row, Mapping) else row for row in x]
+                x = ([context for context, _ in rows], [choices for _, choices in rows])
+            contexts, choices = x
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError('expected rows of (context, choices), or the columns "context" and "choices"') from error
+        if isinstance(contexts, str | bytes):
+            contexts, choices = [contexts], [choices]
+        columns = equally_long({"context": strings(contexts, "context"), "choices": string_lists(choices, "choices")})
+        for row in np.flatnonzero([len(choices) == 0 for choices in columns["choices"]]).tolist():
+            raise RowError(row, "there are no choices")
+        return columns
+
+    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
+        """The right choice's index from 0, its text, or its letter."""
+        truths = []
+        for row, (choices, label) in enumerate(zip(columns["choices"], map(label_name, y), strict=True)):
+            letters = {
+                name: at
+                for at, letter in enumerate(string.ascii_uppercase[: len(choices)])
+                for name in (letter, letter.lower())
+            }
+            texts = {choice.decode(errors="replace").strip(): at for at, choice in enumerate(choices)}
+            if (index := (letters | texts | {str(at): at for at in range(len(choices))}).get(label)) is None:
+                raise RowError(
+                    row, f'label "{label:.40}" is not the index (0 to {len(choices) - 1}), letter or text of a choice'
+                )
+            truths.append(index)
+        return np.array(truths, np.int32)
+
+    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
+        answers = model.all_answers_to(columns)
+        mistakes = [
+            Mistake(row, int(truths[row]), int(answers["choice"][row]), float(answers["probabilities"][row].max()))
+            for row in np.flatnonzero(answers["choice"] != truths).tolist()
+        ]
+        return Report({"accuracy": 1 - len(mistakes) / len(truths), "examples": len(truths)}, mistakes)
+
+    def samples(self, texts: list[Any]) -> list[Any]:
+        return [[(text, texts[: row + 1]) for row, text in enumerate(texts)]]
+
+
+@keras.saving.register_keras_serializable(package="bert_tf")
+class MultipleChoice(PooledModel):
+    """Picks the choice that best follows a context. `predict` returns `choice`, `probabilities`, `count`, `truncated`.
+
+    >>> model = bert_tf.MultipleChoice.from_pretrained("google/bert_uncased_L-2_H-128_A-2")
+    >>> rows = [("She opens the door and", ["barks.", "walks in."]), ("The dog", ["barks.", "reads.", "drives."])]
+    >>> history = model.fit(rows, [1, 0], epochs=30, learning_rate=1e-3, verbose=0)
+    >>> model.predict(rows)["choice"].tolist()
+    [1, 0]
+    """
+
+    task_type = Choosing
+    transformers_head = "ForMultipleChoice"
+    evaluates_answers = False
+
+    def _build_head(self) -> None:
+        self.classifier = self._new_dense(1, "classifier")
+
+    def tokenize(self, context: tf.Tensor, choices: tf.Tensor, choice_count: tf.Tensor) -> Features:  # type: ignore[override]
+        """A row of tokens for each choice; and, with a row for each context, `choice_mask` and `truncated`."""
+        flat, counts = ragged.real_cells(choices, choice_count)
+        features = self.tokenizer(
+            tf.gather(read_start(context, spare=1), ragged.spread(counts)[0]), flat, self.max_length
+        )
+        return features | {
+            "choice_mask": ragged.padded(tf.ones_like(flat, tf.bool), counts),
+            "truncated": tf.reduce_any(ragged.padded(features["truncated"], counts), axis=1),
+        }
+
+    def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
+        """From the output of `tokenize` to logits, `[contexts, choices]`."""
+        return _by_context(super().call(inputs, training, dropout)[:, 0], inputs["choice_mask"])
+
+    def answer_from_tokens(self, features: Features) -> Answers:
+        """Each row is one pair of a context and a choice."""
+        scores = in_length_groups(lambda group: self._logits(group, Dropout()), features, 1)
+        return {"score": scores[:, 0], "truncated": features["truncated"]}
+
+    def answer(self, **inputs: tf.Tensor) -> Answers:
+        features = self.tokenize(**inputs)
+        mask = features["choice_mask"]
+        logits = _by_context(self.answer_from_tokens(features)["score"], mask)
+        return {
+            "choice": tf.where(mask[:, 0], tf.argmax(logits, axis=1, output_type=tf.int32), -1),
+            "probabilities": tf.where(mask, tf.nn.softmax(logits), 0.0),
+            "count": ragged.count_true(mask),
+            "truncated": features["truncated"],
+        }
+
+    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+        """The defaults are cross-entropy and accuracy. Losses and metrics get the right choice's index, and logits."""
+        loss = on_logits(loss, keras.losses.SparseCategoricalCrossentropy)
+        accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
+        super().compile(optimizer=optimizer, loss=loss, **{"metrics": [accuracy], **kwargs})
+
+    def _head_weights(self) -> Weights:
+        return names.layer_weights("classifier", self.classifier)
+
+
+def _by_context(scores: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    numbers = tf.reshape(tf.cumsum(tf.reshape(tf.cast(mask, tf.int32), [-1])), tf.shape(mask))
+    return tf.gather(tf.concat([[_ABSENT], scores], axis=0), tf.where(mask, numbers, 0))

@@ -1,0 +1,184 @@
+"""What holds for each task, on BERT-Tiny fine-tuned on a few rows."""
+
+from typing import Any, NamedTuple
+
+import grpc
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+import transformers
+from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+
+import bert_tf
+from bert_tf.cli.commands import TASK_NAMES
+from bert_tf.data.texts import as_request
+from bert_tf.tasks.answering import to_numpy
+from bert_tf.tasks.loading import TASKS
+from tests.resources import TINY, Server, wait_until
+
+HARD = ["😀 Ada 在北京 met Bob", "", "مَرْحَبًا Ada", "a long way to Paris, said Ada. " * 30, "Cafe\u0301 [MASK] Bob"]
+SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
+WORDS = [text.split() for text in SHORT]
+TAGS = [["B-PER", "O", "O", "B-LOC"], ["O", "O"], ["B-PER", "I-PER", "O", "B-PER"], ["O", "O", "B-LOC"]]
+
+
+class Case(NamedTuple):
+    settings: dict
+    x: Any
+    y: Any
+    metric: str
+    hard: Any = HARD
+    peer: str = "AutoModelForSequenceClassification"
+
+
+CASES = {
+    "multi_label": Case({"labels": ["who", "where"]}, SHORT, [["who", "where"], [], ["who"], ["where"]], "accuracy"),
+    "regress": Case({}, SHORT, [250_000, 90_000, 400_000, 120_000], "pearson"),
+    "tag": Case(
+        {"labels": ["O", "B-PER", "I-PER", "B-LOC"]}, WORDS, TAGS, "f1", peer="AutoModelForTokenClassification"
+    ),
+    "qa": Case(
+        {},
+        [("Who?", text) for text in SHORT],
+        ["Ada", None, "Bob Smith", ""],
+        "exact_match",
+        [("Who?", text) for text in HARD],
+        "AutoModelForQuestionAnswering",
+    ),
+    "choice": Case(
+        {},
+        [(text, ["rain", "people", "nothing"][: 2 + row % 2]) for row, text in enumerate(SHORT)],
+        [1, 0, "people", "C"],
+        "accuracy",
+        [(text, HARD[: row + 1]) for row, text in enumerate(HARD)],
+        "AutoModelForMultipleChoice",
+    ),
+    "embed": Case({"normalize": True}, (SHORT, SHORT[1:] + SHORT[:1]), [4, 1, 3, 2], "spearman", peer="AutoModel"),
+    "features": Case({}, None, None, "", peer="AutoModel"),
+    "fill_mask": Case({}, ["Ada Bob Rome Paris"] * 16, None, "accuracy", peer="AutoModelForMaskedLM"),
+}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def fitted(request):
+    case = CASES[request.param]
+    keras.utils.set_random_seed(0)
+    model = TASKS[request.param].from_pretrained(TINY, max_length=48, **case.settings)
+    if case.x:
+        model.fit(case.x, case.y, epochs=40, learning_rate=1e-3, precision="float32", verbose=0)
+    return model, case
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    """One server, which takes each task's export as its next version."""
+    base_path, servers = tmp_path_factory.mktemp("every"), []
+
+    def export(model):
+        folder = model.export(base_path)
+        servers[:] = servers or [Server(base_path).__enter__()]
+        wait_until(lambda: servers[0].rest(f"/v1/models/m/versions/{folder.name}/metadata")[0] == 200)
+        return folder, servers[0]
+
+    yield export
+    for server in servers:
+        server.__exit__()
+
+
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        if np.asarray(values).dtype.kind == "f":
+            np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-4, err_msg=name)
+        else:
+            assert np.asarray(found[name], object).tolist() == np.asarray(values, object).tolist(), name
+
+
+def test_the_command_line_names_every_task():
+    assert set(TASK_NAMES) == set(TASKS) == {"classify", *CASES}
+
+
+def test_it_learns_and_evaluate_reports_its_metric(fitted):
+    model, case = fitted
+    if case.x is None:
+        with pytest.raises(bert_tf.InputError, match="train your own layers"):
+            model.fit(SHORT)
+        return
+    results = model.evaluate(case.x, case.y, verbose=0, return_dict=True)
+    assert results[case.metric] == pytest.approx(model.score(case.x, case.y)[case.metric])
+    assert results[case.metric] > 0.95
+    assert np.isfinite(results["loss"])
+
+
+def test_an_answer_does_not_depend_on_its_batch(fitted):
+    model, case = fitted
+    for together, alone in zip(model.predict_rows(case.hard), model.predict_rows(case.hard, 1), strict=True):
+        assert_same(together, alone)
+    assert_same(model.predict(case.hard, batch_size=2, verbose=0), model.predict(case.hard))
+    assert {len(values) for values in model.predict([]).values()} == {0}
+
+
+def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, serve):
+    model, case = fitted
+    folder, server = serve(model)
+    expected, request = model.predict(case.hard), as_request(model.task.columns(case.hard))
+    as_json = {
+        name: (np.frompyfunc(bytes.decode, 1, 1)(v) if v.dtype == object else v).tolist() for name, v in request.items()
+    }
+    status, reply = server.rest(f"/v1/models/m/versions/{folder.name}:predict", {"inputs": as_json})
+    assert status == 200, reply
+    assert_same(reply["outputs"], expected)
+
+    inputs = {name: tf.make_tensor_proto(values) for name, values in request.items()}
+    with grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
+        stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
+        outputs = stub.Predict(predict_pb2.PredictRequest(model_spec={"name": "m"}, inputs=inputs), timeout=60).outputs
+    assert_same(to_numpy({name: tf.make_ndarray(outputs[name]) for name in outputs}), expected)
+
+    exported = bert_tf.load(folder)
+    assert_same(exported.predict(case.hard), expected)
+    if case.x:
+        assert exported.score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
+
+
+def test_its_folder_reloads_here_and_in_transformers(fitted, tmp_path):
+    model, case = fitted
+    model.save_pretrained(tmp_path)
+    reloaded = bert_tf.load(tmp_path)
+    assert (type(reloaded), reloaded.settings()) == (type(model), model.settings())
+    assert_same(reloaded.predict(case.hard), model.predict(case.hard))
+
+    peer, loading = getattr(transformers, case.peer).from_pretrained(tmp_path, output_loading_info=True)
+    assert not loading["missing_keys"]
+    tokens = model.tokenizer(["Who went?"], ["Ada went to Paris"])
+    inputs = {"input_ids": tokens["token_ids"], "token_type_ids": tokens["segment_ids"]}
+    is_choice = model.task.name == "choice"
+    with torch.no_grad():
+        theirs = peer(
+            **{name: torch.tensor(ids.numpy()[None] if is_choice else ids.numpy()) for name, ids in inputs.items()}
+        )
+    expected = {
+        "qa": lambda: torch.stack(theirs[:2], 1),
+        "embed": lambda: torch.nn.functional.normalize(theirs[0].mean(1)),
+    }.get(model.task.name, lambda: theirs[0])()
+    found = model({**tokens, "choice_mask": tf.constant([[True]])} if is_choice else tokens)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_keras_file_reloads(fitted, tmp_path):
+    model, case = fitted
+    model.save(tmp_path / "model.keras")
+    assert_same(keras.models.load_model(tmp_path / "model.keras").predict(case.hard), model.predict(case.hard))
+
+
+@pytest.mark.parametrize("name", ["tag", "qa", "choice", "embed", "fill_mask"])
+def test_it_trains_under_xla_in_bfloat16(small, name):
+    case = CASES[name]
+    model = small(TASKS[name], **case.settings)
+    before = model.evaluate(case.x, case.y, verbose=0, return_dict=True)["loss"]
+    model.compile(jit_compile=True)
+    assert model.evaluate(case.x, case.y, verbose=0, return_dict=True)["loss"] == pytest.approx(before, rel=1e-4)
+    model.fit(case.x, case.y, epochs=8, learning_rate=1e-2, precision="bfloat16", verbose=0)
+    assert model.evaluate(case.x, case.y, verbose=0, return_dict=True)["loss"] < before

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+from seqeval.metrics import f1_score, precision_score, recall_score
+from seqeval.metrics.sequence_labeling import get_entities
+
+import bert_tf
+from bert_tf.data.conll import read_tagged
+from bert_tf.data.sources import Source
+from bert_tf.data.tags import find_entities, retag
+from bert_tf.tasks.entities import group_entities
+from tests.resources import NER, shared
+
+BIO = ["O", "B-A", "I-A", "B-x-y", "I-x-y"]
+BIOES = [*BIO, "E-A", "S-A", "E-x-y", "S-x-y"]
+ROWS = st.lists(st.lists(st.sampled_from(BIOES), max_size=8), min_size=1, max_size=4)
+
+
+@pytest.fixture(scope="module")
+def published():
+    return bert_tf.load(NER)
+
+
+@given(ROWS)
+def test_entities_equal_seqevals_in_python_and_in_the_graph(rows):
+    expected = [get_entities(row) for row in rows]
+    assert list(map(find_entities, rows)) == expected
+    places = tf.constant([word for row in rows for word in range(len(row))], tf.int32)
+    tags = tf.constant([BIOES.index(tag) for row in rows for tag in row], tf.int32)
+    words = {"tag": tags, "score": tf.ones_like(tags, tf.float32), "start": places, "end": places + 1}
+    found = group_entities(BIOES, tf.constant(["abcdefgh"] * len(rows)), tf.constant(list(map(len, rows))), words)
+    for row, entities in enumerate(expected):
+        columns = (found[name][row, : found["count"][row]].numpy().tolist() for name in ("type", "start", "end"))
+        assert [(kind.decode(), start, end - 1) for kind, start, end in zip(*columns, strict=True)] == entities
+
+
+@given(ROWS, st.sampled_from([None, BIO, BIOES]))
+def test_another_scheme_keeps_the_entities(rows, labels):
+    for row in rows:
+        assert find_entities(retag(row, labels)) == find_entities(row)
+        assert set(retag(row, labels)) <= set(labels or BIO)
+
+
+def test_plain_tags_stand_alone():
+    assert retag(["NN", "NN", "-LRB-", "IN"]) == ["NN", "NN", "-LRB-", "IN"]
+    assert find_entities(["NN", "NN"]) == [("NN", 0, 0), ("NN", 1, 1)]
+
+
+def test_scores_equal_seqevals(small):
+    model, random = small(bert_tf.TokenTagger, labels=BIO), np.random.default_rng(0)
+    words = [random.choice(["Ada", "unaffable", "U.S.", "in", "好"], size).tolist() for size in range(1, 30)]
+    true = [random.choice(BIO, len(row)).tolist() for row in words]
+    predicted, scores = [row["tags"] for row in model.predict_rows(words)], model.score(words, true)
+    assert 0 < scores["f1"] < 1
+    for name, peer in (("f1", f1_score), ("precision", precision_score), ("recall", recall_score)):
+        assert scores[name] == pytest.approx(peer(true, predicted))
+
+
+def test_every_word_of_a_long_row_is_tagged_and_is_a_target_once(small):
+    model = small(bert_tf.TokenTagger, labels=BIO, max_length=128)
+    words, tags = ["unaffable", "\u200b", "U.S.", "in", ""] * 60, ["B-A", "O", "B-x-y", "O", "O"] * 60
+    [row] = model.predict_rows([words])
+    assert len(row["tags"]) == row["count"] == 300
+    assert set(row["tags"]) <= set(BIO)
+    batches = model.token_batches(model.labelled([words], [tags]), 2, None)
+    targets = np.concatenate([targets.numpy().ravel() for _, targets in batches])
+    # The three further words that BERT finds in "U.S." continue its tag.
+    assert [BIO[at] for at in targets[targets >= 0]] == ["B-A", "O", "B-x-y", *["I-x-y"] * 3, "O", "O"] * 60
+
+
+def test_an_entity_is_its_slice_of_the_text_to_the_end_of_a_long_one(published):
+    texts = [
+        "😀😀 Angela Merkel visited 北京 and Paris.",
+        "مرحبا Zoe\u0308 Smith",
+        "It rained. " * 200 + "Then Ada left Rome.",
+    ]
+    rows = list(published.predict_rows(texts))
+    for text, row in zip(texts, rows, strict=True):
+        assert row["entity"] == [text[start:end] for start, end in zip(row["start"], row["end"], strict=True)]
+    assert {"Angela Merkel", "Paris"} <= set(rows[0]["entity"])
+    assert list(zip(rows[2]["entity"], rows[2]["type"], strict=True)) == [("Ada", "PER"), ("Rome", "LOC")]
+
+
+def test_the_published_model_reads_conlls_iob1(published):
+    rows = list(read_tagged(Source(shared("data/conll2003/eng.testb"))))[::20]
+    assert published.score([row.texts for row in rows], [row.label for row in rows])["f1"] > 0.87
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [
+        ([["a"], ["b", "c"]], [["O"], ["O"]], "row 1: there are 2 words, but 1 tags"),
+        ([["a", "b"], ["c"]], [["O", "O"], ["B-Z"]], 'row 1: label "B-Z" is not one of'),
+        (["a b"], [["O", "O"]], "as a list of words"),
+        ([["a"], "b"], [["O"], ["O"]], "row 1: words must be a list of strings"),
+    ],
+)
+def test_bad_rows_are_named(small, x, y, message):
+    with pytest.raises(bert_tf.InputError, match=message):
+        small(bert_tf.TokenTagger, labels=BIO).fit(x, y)
