@@ -3,18 +3,15 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Self
 
 from absl import app, flags
 from timing import UNTIMED_STEPS, Job
+from worker import Worker
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
@@ -56,33 +53,6 @@ _CASES = flags.DEFINE_list("cases", list(CASES), "Which cases to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed rounds of each case.")
 _PEERS = flags.DEFINE_string("peer_python", str(HERE.parent / ".venv-peers" / "bin" / "python"), "The peers' Python.")
 flags.register_validator("cases", lambda names: set(names) <= set(CASES), f"choose from {', '.join(CASES)}")
-
-
-class Worker:
-    def __init__(self, python: str, module: str, name: str, folder: Path) -> None:
-        self._log = folder / f"{name}.log"
-        with self._log.open("w") as log:
-            command = [python, str(HERE / "worker.py"), module, name, str(folder)]
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-            )
-        self._reply()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.communicate()
-
-    def run(self, job: Job) -> Job:
-        time.sleep(0.3)  # Lets the threads of the contender before stop spinning.
-        print(json.dumps(job), file=self._process.stdin, flush=True)
-        return self._reply()
-
-    def _reply(self) -> Job:
-        if not (line := self._process.stdout.readline()):
-            sys.exit(f"{self._log.stem} failed:\n{self._log.read_text()[-3000:]}")
-        return json.loads(line)
 
 
 def jobs(case: Case) -> list[Job]:

@@ -4,8 +4,40 @@ import importlib
 import json
 import os
 import resource
+import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import Self
+
+from timing import Job
+
+
+class Worker:
+    def __init__(self, python: str, module: str, name: str, folder: Path) -> None:
+        self._log = folder / f"{name}.log"
+        with self._log.open("w") as log:
+            command = [python, __file__, module, name, str(folder)]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+        self._reply()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+    def run(self, job: Job) -> Job:
+        time.sleep(0.3)  # Lets the threads of the contender before stop spinning.
+        print(json.dumps(job), file=self._process.stdin, flush=True)
+        return self._reply()
+
+    def _reply(self) -> Job:
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"{self._log.stem} failed:\n{self._log.read_text()[-3000:]}")
+        return json.loads(line)
 
 
 def main(module: str, name: str, folder: str) -> None:

@@ -49,4 +49,7 @@ def _difference(served: np.ndarray, expected: np.ndarray) -> str | None:
     if not np.isfinite(expected).all():
         return "is not finite, so the training has probably diverged"
     gap = np.abs(served - expected).max()
-    return None if gap <= TOLERANCE else f"differs from the Keras model's by {gap:.2g}"
+    # A regressor's scores may be in the millions, where float32 has no such digits.
+    return (
+        None if gap <= TOLERANCE * np.abs(expected).max(initial=1) else f"differs from the Keras model's by {gap:.2g}"
+    )

@@ -43,13 +43,16 @@ def test_docstring_examples_run(file):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tasks.md"])
 def test_the_python_examples_of_the_manual_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     shutil.copytree(ROOT / "demo", tmp_path / "demo")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks).replace("google-bert/bert-base-uncased", TINY), {})
-    assert bert_tf.load(Path("models/support")).labels == ["account", "billing", "delivery", "returns"]
+    exec("\n".join(blocks).replace("google-bert/bert-base-uncased", TINY), names := {})
+    if "model" in names:
+        assert bert_tf.load(Path("models/support")).labels == ["account", "billing", "delivery", "returns"]
+    else:
+        assert names["features"].shape == (1, 2, 256)
 
 
 def test_the_demo_gets_the_same_answers_over_rest_and_grpc(tmp_path):

@@ -1,6 +1,7 @@
-"""Starts TensorFlow without its noise."""
+"""Starts TensorFlow quickly, and without its noise."""
 
 import contextlib
+import gc
 import importlib
 import logging as python_logging
 import os
@@ -10,13 +11,16 @@ from pathlib import Path
 
 from absl import logging
 
+# Keras loads each of these that is installed, for features that no command uses.
+_UNUSED_BY_COMMANDS = ("matplotlib", "pandas", "scipy", "sklearn")
+
 
 def start_quietly() -> None:
     """Load TensorFlow, and leave stderr to our own progress and to other libraries' warnings."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    with _stderr_muted():
+    with _stderr_muted(), _importing_quickly():
         tensorflow = importlib.import_module("tensorflow")
         tensorflow.config.list_physical_devices()
 
@@ -42,3 +46,18 @@ def _stderr_muted() -> Iterator[None]:
     finally:
         os.dup2(original, 2)
         os.close(original)
+
+
+@contextlib.contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """Nothing that is imported becomes garbage, so collecting it, now or at exit, only costs a second or two."""
+    hidden = [name for name in _UNUSED_BY_COMMANDS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail at once.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]

@@ -79,6 +79,7 @@ class Encoder(keras.Layer):
 
     def __init__(self, config: BertConfig, pooler: bool = True, randomize: bool = True, **kwargs: Any) -> None:
         """`randomize=False` saves the seconds spent drawing weights that a checkpoint is about to replace."""
+        trainable = kwargs.pop("trainable", True)
         super().__init__(**kwargs)
         self.config = config
         if not randomize:
@@ -92,6 +93,7 @@ class Encoder(keras.Layer):
         self.lora_rank = 0
         self.seed_generator = keras.random.SeedGenerator()
         set_policy(self, self.dtype_policy)
+        self.trainable = trainable  # Keras's own argument does not reach layers that are made after it.
         self.built = True
 
     def call(

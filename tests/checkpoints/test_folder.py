@@ -138,8 +138,6 @@ def test_a_checkpoint_without_a_pooler_gets_one_only_with_a_new_head(copy, caplo
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type='relative_key'"),
         ("config.json", {"is_decoder": True}, "is_decoder=True"),
         ("config.json", {"num_hidden_layers": 1}, r"no place for: encoder\.layer\.1"),
-        ("config.json", {"problem_type": "multi_label_classification"}, "multi_label_classification"),
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "BertForTokenClassification"),
         ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
         ("tokenizer_config.json", {"added_tokens_decoder": {"30522": {"content": "<url>"}}}, "added tokens.*<url>"),
         ("bert_tf.json", {"format_version": 2}, "format version 2"),
@@ -149,6 +147,21 @@ def test_what_is_unsupported_is_refused_by_name(copy, file, changes, message):
     edit_json(copy / file, **changes)
     with pytest.raises(bert_tf.InputError, match=message):
         bert_tf.load(copy)
+
+
+@pytest.mark.parametrize(
+    ("changes", "task"),
+    [
+        ({"problem_type": "multi_label_classification"}, "multi_label"),
+        ({"architectures": ["BertForTokenClassification"]}, "tag"),
+    ],
+)
+def test_a_published_config_tells_the_task(copy, changes, task):
+    (copy / "bert_tf.json").unlink()
+    edit_json(copy / "config.json", **changes)
+    assert bert_tf.load(copy).task.name == task
+    with pytest.raises(bert_tf.InputError, match=f'no head for single-label classification.*"{task}"'):
+        bert_tf.TextClassifier.from_pretrained(copy)
 
 
 def test_pickles_and_cut_files_are_refused(copy):
