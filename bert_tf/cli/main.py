@@ -55,6 +55,9 @@ def _help(name: str, values: flags.FlagValues) -> str:
 
 
 def _run(name: str, values: flags.FlagValues) -> int:
+    if name in ("evaluate", "predict"):
+        # Each such thread keeps 300 MB of oneDNN's kernels for the shapes that it has met, and one is as fast.
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
     try:
         start_quietly()
         importlib.import_module(f"bert_tf.cli.{name}").run(values)

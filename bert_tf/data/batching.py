@@ -45,6 +45,11 @@ def in_length_groups(function: Callable[[Features], tf.Tensor], features: Featur
     return tf.gather(tf.reshape(parts.concat(), [-1, size]), places)
 
 
+def mapped(elements: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
+    """`Dataset.map` without AutoGraph, which takes seconds to rewrite the tokenizer and finds nothing to do."""
+    return elements.map(tf.autograph.experimental.do_not_convert(function))
+
+
 def shuffled(elements: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
     """Finite data is shuffled whole, as files are often sorted by label; the cap bounds memory."""
     if seed is None:

@@ -3,6 +3,7 @@
 import collections
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 
 from absl import logging
@@ -13,14 +14,15 @@ from bert_tf.data.column_names import key
 from bert_tf.data.examples import parsed, read_examples
 from bert_tf.data.labels import is_missing, label_name
 from bert_tf.data.records import READERS
-from bert_tf.data.sources import SAMPLE_ROWS, Example, Row, Source, TextFile
-from bert_tf.data.table import Table
+from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Example, Row, Source, TextFile
+from bert_tf.data.table import Table, repeats
 from bert_tf.data.tags import OUTSIDE, is_prefixed, retag
 from bert_tf.errors import InputError
 
 _DOCUMENT_START = "-DOCSTART-"
 _CONLLU_WIDTH = 10
-_MAX_TITLE_LINES = 20
+_ALL_QUOTED = re.compile(r'"[^\t]*"(\t"[^\t]*")+')
+_MAX_MEAN_WORD = 9  # Characters.
 
 
 def read_tagged(source: Source, labelled: bool = True) -> Iterator[Example]:
@@ -56,15 +58,23 @@ def is_conll(source: Source) -> bool:
         return True
     file = _Columns(source)
     rows = [row for row in file.sample if len(row.cells) == file.width]
-    if file.width < 2 or len(rows) < 0.9 * (len(file.sample) - _MAX_TITLE_LINES * (len(rows) > 10)):
+    if file.width < 2 or len(rows) < 0.9 * (len(file.sample) - MAX_TITLE_ROWS * (len(rows) > 10)):
         return False
-    if sum(" " in row.cell(file.word) for row in rows) > len(rows) / 10:
+    cells = [cell for row in rows for index, cell in enumerate(row.cells) if index != file.sentence]
+    if sum(" " in cell.strip() for cell in cells) > len(rows) / 10:
         return False
-    tags = [row.cell(file.tag) for row in rows]
-    if sum(tag.upper() == OUTSIDE or is_prefixed(tag) for tag in tags) > 0.9 * len(tags):
+    tags, words = ([row.cell(index) for row in rows] for index in (file.tag, file.word))
+    if _are_entity_tags(tags):
         return True
+    # Plain tags: only the sentence breaks tell this from a table of short texts with some empty rows.
     breaks = sum(below.line - above.line > 1 for above, below in itertools.pairwise(rows))
-    return len(rows) / 200 < breaks < len(rows) / 2 and len(set(tags)) < len(tags) / 2
+    is_table = "text" in map(key, rows[0].cells)
+    has_words = sum(map(len, words)) < _MAX_MEAN_WORD * len(words) and repeats(words)
+    return not is_table and has_words and max(len(rows) / 60, 1) < breaks < len(rows) / 2
+
+
+def _are_entity_tags(cells: list[str]) -> bool:
+    return sum(cell.upper() == OUTSIDE or is_prefixed(cell) for cell in cells) > 0.9 * len(cells)
 
 
 class _Columns:
@@ -86,11 +96,15 @@ class _Columns:
             self._separator = "\t"
         self.sample = [row for row in itertools.islice(self.rows(), SAMPLE_ROWS) if self.is_word(row)]
 
-        self.header = next(filter(self._is_header, self.sample[:_MAX_TITLE_LINES]), None)
+        self.header = next(filter(self._is_header, self.sample[:MAX_TITLE_ROWS]), None)
         self.keys = list(map(key, self.header.cells)) if self.header else []
-        is_conllu = self.width == _CONLLU_WIDTH and self._separator == "\t"
-        self.word = self._find("text_column", (*column_names.WORDS, {"text"}), 1 if is_conllu else 0)
-        self.tag = self._find("label_column", column_names.TAGS, 3 if is_conllu else self.width - 1)
+        is_conllu = self.width == _CONLLU_WIDTH and not self.header and self._separator == "\t"
+        # Without names, the tags are the last column that looks like tags, and the words the first of the others.
+        values = [[row.cell(at) for row in self.sample if len(row.cells) == self.width] for at in range(self.width)]
+        tag = max((at for at in range(self.width) if _are_entity_tags(values[at])), default=self.width - 1)
+        self.tag = self._find("label_column", column_names.TAGS, 3 if is_conllu else tag)
+        others = (at for at in range(self.width) if at != self.tag and not all(map(str.isdecimal, values[at])))
+        self.word = self._find("text_column", (*column_names.WORDS, {"text"}), 1 if is_conllu else next(others, 0))
         self.sentence = next((at for at, name in enumerate(self.keys) if name in column_names.SENTENCE_NUMBER), None)
         self._is_conllu = is_conllu
 
@@ -130,8 +144,8 @@ def _split(line: str, separator: str) -> list[str]:
         cells = line.replace("\t", " ").split(" ")
         return [cell for cell in cells if cell]
     cells = line.split("\t") if separator == "\t" else next(csv.reader([line], delimiter=separator), [])
-    if separator == "\t" and cells[0] == '""""':
-        cells[0] = '"'  # As a spreadsheet saves it.
+    if separator == "\t" and '"' in line and (cells[0] == '""""' or _ALL_QUOTED.fullmatch(line)):
+        cells = next(csv.reader([line], delimiter=separator))  # As a spreadsheet saves it. Otherwise quotes are words.
     return Row(0, cells).trimmed().cells if any(map(str.strip, cells)) else []
 
 

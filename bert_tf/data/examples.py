@@ -46,13 +46,23 @@ def read_label_lists(source: Source, labelled: bool = True) -> Iterator[Example]
 
 
 def parsed(table: Table, parse: Callable[[Row], Example], last_is_text: bool = False) -> Iterator[Example]:
-    """Apply `parse` to each row, adding the file and line to what it refuses."""
+    """Apply `parse` to each row, adding the file and line to what it refuses, and note the rows with an empty text."""
+    count, blank, lines = 0, 0, list[int]()
     for row in table.rows(last_is_text):
         try:
             example = parse(row)
         except InputError as error:
             raise InputError(f"{table.source.place(row.line)}: {error}") from None
+        count, blank = count + 1, blank + (isinstance(example.texts, tuple) and not all(example.texts))
+        if len(lines) < min(blank, _SHOWN_LINES):
+            lines.append(row.line)
         yield example
+    if blank == count:
+        raise InputError(f"{table.source.path}: the text is empty in every row; check --text_column")
+    if blank:
+        logging.warning(
+            "%s: %d rows have an empty text, and are kept: line %s.", table.source.path, blank, listing(lines)
+        )
 
 
 def _read(table: Table, names: Sequence[set[str]] | None, parse: Callable[[str], Any]) -> Iterator[Example]:
@@ -62,20 +72,12 @@ def _read(table: Table, names: Sequence[set[str]] | None, parse: Callable[[str],
 
 def _examples(table: Table, texts: Sequence[Any], label: Callable[[Row], Any]) -> Iterator[Example]:
     def parse(row: Row) -> Example:
-        return Example(row.line, tuple(map(row.cell, texts)), label(row))
+        example = Example(row.line, tuple(map(row.cell, texts)), label(row))
+        if isinstance(example.label, float) and not any(example.texts):
+            raise InputError("there is a number but no text; if the row is a total, delete it")
+        return example
 
-    count, blank, lines = 0, 0, list[int]()
-    for example in parsed(table, parse, last_is_text=tuple(texts) == (table.width - 1,)):
-        count, blank = count + 1, blank + (not all(example.texts))
-        if len(lines) < min(blank, _SHOWN_LINES):
-            lines.append(example.line)
-        yield example
-    if blank == count:
-        raise InputError(f"{table.source.path}: the text is empty in every row; check --text_column")
-    if blank:
-        logging.warning(
-            "%s: %d rows have an empty text, and are kept: line %s.", table.source.path, blank, listing(lines)
-        )
+    return parsed(table, parse, last_is_text=tuple(texts) == (table.width - 1,))
 
 
 def _find_columns(table: Table, label_names: Sequence[set[str]] | None) -> tuple[tuple[int, ...], int | None]:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bert_tf.data import ragged
-from bert_tf.data.batching import shuffled
+from bert_tf.data.batching import mapped, shuffled
 from bert_tf.data.splits import stratified_split
 from bert_tf.data.texts import LIST_LENGTHS, PREDICT_BATCH_SIZE, Columns, row_count, text_batches
 from bert_tf.errors import InputError
@@ -41,7 +41,7 @@ class Labelled:
             inputs = {name: column.take(rows) for name, column in columns.items()}
             return (inputs | lengths, *(column.take(rows) for column in rest))
 
-        return shuffled(tf.data.Dataset.range(len(self.truths)), shuffle_seed).batch(batch_size).map(take)
+        return mapped(shuffled(tf.data.Dataset.range(len(self.truths)), shuffle_seed).batch(batch_size), take)
 
     def split(self, fraction: float, seed: int) -> list[Self]:
         """Return the part to train on and the part held out. Where truths are classes, each gives its share."""

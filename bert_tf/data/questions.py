@@ -62,6 +62,7 @@ def find_gold(context: str, answers: Any) -> Gold:
         return Gold([], -1, -1)
 
     text, stated = given[0]["text"].strip(), given[0].get("answer_start")
+    stated = parse_number(stated) if isinstance(stated, str) else stated
     places = list(_occurrences(context, text))
     if stated is None:
         # "art" is meant as a word, where the context has it as one, and not as part of "start".

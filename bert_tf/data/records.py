@@ -1,14 +1,16 @@
 """JSON, JSON Lines, Parquet and xlsx files as rows of text cells, like those of a CSV file. A list is its JSON."""
 
 import itertools
+import json
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import orjson
+from absl import logging
 
-from bert_tf.data.sources import SAMPLE_ROWS, Row, Source, TextFile
+from bert_tf.data import column_names
+from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source, TextFile
 from bert_tf.errors import InputError, listing
 
 HEADER_LINE = 0  # Of a format that names its columns by itself.
@@ -20,9 +22,11 @@ def _json_lines(source: Source) -> Iterator[Row]:
         for line, text in enumerate(TextFile(source.file(), source.encoding), 1):
             try:
                 if text.strip():
-                    yield line, orjson.loads(text)
-            except orjson.JSONDecodeError as error:
-                raise InputError(f"{source.path} line {line} is not a whole JSON value: {error.msg}") from error
+                    yield line, json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise InputError(
+                    f"{source.path} line {line} is not a whole JSON value: {getattr(error, 'msg', error)}"
+                ) from error
 
     return _keyed_rows(records(), source)
 
@@ -34,8 +38,8 @@ def _json(source: Source) -> Iterator[Row]:
     if len(start) == 2 and start[0].rstrip().endswith("}") and start[1].startswith("{"):
         return _json_lines(source)
     try:
-        content = orjson.loads("".join(file))
-    except orjson.JSONDecodeError as error:
+        content = json.loads("".join(file))
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{source.path} is not valid JSON: {error}") from error
     records = content.get("data", content) if isinstance(content, dict) else content
     records = records if isinstance(records, list) else [records]
@@ -111,6 +115,8 @@ def _xlsx(source: Source) -> Iterator[Row]:
         filled = [sheet for sheet in book.worksheets if next(rows(sheet), None)]
         if source.sheet is None:
             chosen = [sheet for sheet in filled if sheet.sheet_state == "visible"]
+            if len(chosen) > 1 and len(chosen := [sheet for sheet in chosen if _has_header(rows(sheet))]) == 1:
+                logging.log_first_n(logging.INFO, '%s: reading the sheet "%s".', 1, source.path, chosen[0].title)
         else:
             chosen = [sheet for sheet in filled if sheet.title.casefold() == source.sheet.casefold()]
         if filled and len(chosen) != 1:
@@ -119,9 +125,14 @@ def _xlsx(source: Source) -> Iterator[Row]:
             yield from rows(sheet)
 
 
+def _has_header(rows: Iterator[Row]) -> bool:
+    top = itertools.islice(rows, MAX_TITLE_ROWS)
+    return any(column_names.key(cell) in column_names.KNOWN for row in top for cell in row.cells)
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, list | dict):
-        return orjson.dumps(value, default=str).decode()
+        return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 

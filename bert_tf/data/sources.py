@@ -11,6 +11,7 @@ import charset_normalizer
 from bert_tf.errors import InputError
 
 SAMPLE_ROWS = 1000
+MAX_TITLE_ROWS = 20
 _WHOLE_BYTES = 2**20
 _UNITS = {".parquet": "row", ".xlsx": "row", ".json": "record"}
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from absl import logging
@@ -11,10 +12,10 @@ from bert_tf.data import column_names
 from bert_tf.data.column_names import key
 from bert_tf.data.delimited import SEPARATORS, DelimitedFile
 from bert_tf.data.records import HEADER_LINE, READERS
-from bert_tf.data.sources import SAMPLE_ROWS, Row, Source
+from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 from bert_tf.errors import InputError, listing
 
-_MAX_TITLE_ROWS = 20
+_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")
 _OTHER_FORMATS = {".xls", ".ods", ".numbers", ".gz", ".zip", ".pkl", ".arrow", ".feather"}
 
 
@@ -139,7 +140,7 @@ def _find_header(sample: Sequence[Row], width: int, known: set[str]) -> Row | No
     def is_terse(row: Row) -> bool:
         return all(len(cell.split()) <= 4 for cell in row.cells)
 
-    top = sample[:_MAX_TITLE_ROWS]
+    top = sample[:MAX_TITLE_ROWS]
     first = next((row for row in top if len(row.cells) >= width), None)
     for row in top:
         recognized = sum(key(cell) in known for cell in row.cells)
@@ -155,7 +156,7 @@ def _find_header(sample: Sequence[Row], width: int, known: set[str]) -> Row | No
 
 
 def is_numeric(cell: str) -> bool:
-    return cell.strip("+-").replace(".", "").replace(",", "").isdecimal()
+    return bool(_NUMBER.fullmatch(cell))
 
 
 def _counts_up(row: Row) -> bool:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.pooling_files import POOLINGS, describe_pooling, read_pooling
-from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
+from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups, mapped
 from bert_tf.data.cells import parse_numbers
 from bert_tf.data.examples import read_scores
 from bert_tf.data.texts import COLUMNS, Columns, text_columns
@@ -128,7 +128,7 @@ class TextEmbedder(TaskModel):
             truncated = tf.reduce_any(tf.gather(features["truncated"], pair_rows), axis=1)
             return (features | {"pair_rows": pair_rows, "truncated": truncated}, *rest)
 
-        return data.batches(batch_size, shuffle_seed).map(tokenize)
+        return mapped(data.batches(batch_size, shuffle_seed), tokenize)
 
     def _descriptions(self) -> dict[str, Any]:
         if self.task.layers != "last":  # sentence-transformers has no way to say so.

@@ -12,7 +12,7 @@ from bert_tf.checkpoints import names
 from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.data import ragged
-from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
+from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups, mapped
 from bert_tf.data.corpus import read_running_text
 from bert_tf.data.sources import Example, Source
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, in_batches
@@ -160,7 +160,7 @@ class MaskFiller(TaskModel):
             return (*mask_tokens(features, self.tokenizer, tf.stack([draw, 0])), *weights)
 
         draws = tf.data.Dataset.random(shuffle_seed or 0, rerandomize_each_iteration=shuffle_seed is not None)
-        return tf.data.Dataset.zip(super().token_batches(data, batch_size, shuffle_seed), draws).map(masked)
+        return mapped(tf.data.Dataset.zip(super().token_batches(data, batch_size, shuffle_seed), draws), masked)
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
         return tf.cast(self.head(hidden, tf.convert_to_tensor(self.encoder.embeddings.token.table.value)), tf.float32)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Checkpoint, Weights
-from bert_tf.data.batching import Features, in_length_groups, window_batches
+from bert_tf.data.batching import Features, in_length_groups, mapped, window_batches
 from bert_tf.data.labelled import Labelled
 from bert_tf.data.questions import Gold, find_gold, read_questions
 from bert_tf.data.texts import Columns, objects
@@ -167,7 +167,7 @@ class QuestionAnswerer(TaskModel):
         held = data.held()
         offsets = np.array([(gold.start, gold.end) for gold in held.truths], np.int32)
         chunks = dataclasses.replace(held, truths=offsets).batches(_CHUNK_ROWS)
-        return window_batches(chunks.map(windows), batch_size, shuffle_seed)
+        return window_batches(mapped(chunks, windows), batch_size, shuffle_seed)
 
     def tune_threshold(self, x: Any, y: Any) -> dict[str, float]:
         """Set `no_answer_threshold` to what gives the best F1 on this dev data, and return the metrics with it."""

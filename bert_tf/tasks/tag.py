@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from bert_tf.data import ragged
-from bert_tf.data.batching import IGNORED, Features, in_length_groups, window_batches
+from bert_tf.data.batching import IGNORED, Features, in_length_groups, mapped, window_batches
 from bert_tf.data.labels import label_id_lists, label_name
 from bert_tf.data.tags import OUTSIDE, Entity, find_entities, is_prefixed, parse_tag, retag
 from bert_tf.data.texts import Columns, objects
@@ -162,7 +162,7 @@ class TokenTagger(LabelModel):
             targets = cut.place(self._piece_targets(words, ragged.real_cells(tags, words.counts)[0]) - IGNORED)
             return (cut.features, targets + IGNORED, *(tf.gather(values, cut.windows.row) for values in weights))
 
-        return window_batches(data.batches(_CHUNK_ROWS).map(windows), batch_size, shuffle_seed)
+        return window_batches(mapped(data.batches(_CHUNK_ROWS), windows), batch_size, shuffle_seed)
 
     def _piece_targets(self, words: Words, tags: tf.Tensor) -> tf.Tensor:
         """A word's tag goes to its first piece.

@@ -16,7 +16,7 @@ from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.checkpoints.folder import Checkpoint, Weights, stored_tensors, write_folder
 from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
 from bert_tf.checkpoints.heads import stored_task
-from bert_tf.data.batching import Features
+from bert_tf.data.batching import Features, mapped
 from bert_tf.errors import InputError, listing
 from bert_tf.modeling import lora
 from bert_tf.modeling.dropout import Dropout
@@ -90,7 +90,7 @@ class TaskModel(FittedModel):
         return {DEFAULT_SIGNATURE: self.answer, "tokenize": self.tokenizer.tokenize, "from_ids": from_ids}
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
-        return data.batches(batch_size, shuffle_seed).map(lambda inputs, *rest: (self.tokenize(**inputs), *rest))
+        return mapped(data.batches(batch_size, shuffle_seed), lambda inputs, *rest: (self.tokenize(**inputs), *rest))
 
     # For a task's layers.
 

@@ -32,7 +32,7 @@ def titled_workbook(table, path):
     with pd.ExcelWriter(path) as writer:
         table.to_excel(writer, index=False, startrow=2)
         writer.book.active["A1"] = "Exported in March"
-        writer.book.create_sheet("Empty")
+        writer.book.create_sheet("Read me", 0)["A1"] = "The data is on the next sheet"
 
 
 def json_lines(table):
@@ -103,6 +103,8 @@ CONLL_FORMS = {
     "comments.conll": conll(end="\n# text = a comment\n"),
     "header.tsv": "Entities found in March\n\nToken\tLabel\n" + conll("{word}\t{tag}\n"),
     "title.txt": "Entities found in March\n\n" + conll(),
+    "numbered_and_noted.tsv": conll("7\t{tag}\t{word}\tchecked\n"),
+    "quoted.tsv": conll('"{word}"\t"{tag}"\n').replace('"""', '""""'),
     "windows.txt": conll().replace("\n", "\r\n").encode("utf-16"),
     "cp1252.txt": conll().encode("cp1252"),
     "numbered.csv": word_table().to_csv(index=False),
@@ -132,6 +134,19 @@ def test_several_labels_in_a_cell_or_a_column_for_each(tmp_path, content):
     assert [row.label for row in read_label_lists(Source(tmp_path / "data.csv"))] == [["a", "b"], [], ["b"]]
 
 
+@pytest.mark.parametrize("row", ["{0},A fine day,{1}", "{0},今天天气很好{0},{1}"])
+@pytest.mark.parametrize("header", ["id,review,label\n", ""])
+def test_a_table_with_empty_rows_is_not_taken_for_conll(tmp_path, header, row):
+    rows = [row.format(number, number % 2) + "\n" * (1 + (number % 5 == 0)) for number in range(40)]
+    (tmp_path / "data.csv").write_text(header + "".join(rows))
+    assert detect_task(Source(tmp_path / "data.csv")) == "classify"
+
+
+def test_parts_of_speech_are_taken_for_conll(tmp_path):
+    (tmp_path / "data.txt").write_text("The DT\ndog NN\nran VBD\n\n" * 5)
+    assert detect_task(Source(tmp_path / "data.txt")) == "tag"
+
+
 def test_choices_that_count_from_one(tmp_path):
     (tmp_path / "data.csv").write_text("sentence,option1,option2,answer\nIt is,red,blue,2\nIt was,old,new,1\n")
     assert [row.label for row in read_choices(Source(tmp_path / "data.csv"))] == ["1", "0"]
@@ -156,6 +171,7 @@ def test_a_large_files_encoding_shows_only_near_its_end(tmp_path):
         (read_examples, "a.xls", "text,label\n", "save the table as CSV"),
         (read_scores, "a.csv", "text;score\nA b;1,5\nC d;1,250\n", 'line 3: the comma in "1,250" may mark'),
         (read_scores, "a.csv", "text,score\nA b,1\nC d,high\n", 'line 3: "high" is not a plain number'),
+        (read_scores, "a.csv", "text,score\nA b,1\nC d,2\n,3\n", "line 4: there is a number but no text"),
         (read_questions, "a.json", json.dumps({"data": [{"paragraphs": [{"qas": [{}]}]}]}), "SQuAD's layout"),
         (read_choices, "a.jsonl", '{"context": "a", "choices": "b", "label": 0}', "line 1: the choices must be a list"),
         (read_tagged, "a.conll", conll() + "#hashtag\n", "line 31: expected 2 columns"),
