@@ -46,7 +46,7 @@ RUNS = {
     "conll": finetuned(f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"),
     "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
     "squad": [
-        f"finetune {BASE} --config squad --train squad/train-v1.1-part.json --out {{out}}",
+        f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",
         "evaluate --model {out} --data squad/dev-v1.1.json",
     ],
     "banking77": [

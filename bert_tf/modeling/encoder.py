@@ -116,7 +116,7 @@ class Encoder(keras.Layer):
         token_ids = inputs["token_ids"]
         if "example_ids" not in inputs and (token_ids.shape[1] or 0) > (limit := self.config.max_position_embeddings):
             raise InputError(f"the rows have {token_ids.shape[1]} tokens, but this model has only {limit} positions")
-        layout = choose_layout(inputs["padding_mask"], inputs.get("example_ids"), self.config)
+        layout = choose_layout(inputs["padding_mask"], inputs.get("example_ids"), self.config, dropout.in_training)
         segment_ids = layout.flatten(inputs.get("segment_ids", tf.zeros_like(token_ids)))
         states = [self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)]
 

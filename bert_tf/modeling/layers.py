@@ -8,9 +8,16 @@ import tensorflow as tf
 
 from bert_tf.modeling.config import BertConfig
 
+
+def _gelu(values: tf.Tensor) -> tf.Tensor:
+    """`tf.nn.gelu` is built on erfc, which takes a CPU twice as long as erf. 1 + erf needs float32."""
+    share = 0.5 + 0.5 * tf.math.erf(tf.cast(values, tf.float32) * 0.5**0.5)
+    return values * tf.cast(share, values.dtype)
+
+
 _ACTIVATIONS = {
     "linear": lambda values: values,
-    "gelu": tf.nn.gelu,
+    "gelu": _gelu,
     "gelu_new": functools.partial(tf.nn.gelu, approximate=True),
     "gelu_pytorch_tanh": functools.partial(tf.nn.gelu, approximate=True),
     "relu": tf.nn.relu,

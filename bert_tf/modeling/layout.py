@@ -103,11 +103,31 @@ class GatheredLayout(StaticLayout):
         return self._tokens
 
 
-def choose_layout(padding_mask: tf.Tensor, example_ids: tf.Tensor | None, config: BertConfig) -> StaticLayout:
+class TrainingLayout(GatheredLayout):
+    """Splitting and merging heads are each other's gradient. That of a gather is a scatter, many times slower."""
+
+    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
+        # Nothing reads the padding cells, so they have no gradient to pass on.
+        split, merge = super().split_heads, super().merge_heads
+        return tf.custom_gradient(lambda values: (split(values), merge))(hidden)
+
+    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            heads = tf.reshape(upstream, [-1, self._config.head_size])
+            sources = tf.where(self._example_ids[:, None, :] > 0, self._to_grid, tf.shape(heads)[0])
+            return tf.gather(tf.concat([heads, tf.zeros_like(heads[:1])], axis=0), sources)
+
+        merge = super().merge_heads
+        return tf.custom_gradient(lambda values: (merge(values), gradient))(grid)
+
+
+def choose_layout(
+    padding_mask: tf.Tensor, example_ids: tf.Tensor | None, config: BertConfig, training: bool
+) -> StaticLayout:
     """Packed rows and code that XLA is compiling get the static layout; everything else the gathered one."""
     padding_mask = tf.cast(padding_mask, tf.bool)
     if example_ids is not None:
         return StaticLayout(tf.where(padding_mask, tf.cast(example_ids, tf.int32), 0), config)
     if tf.__internal__.get_enclosing_xla_context() is not None:  # TensorFlow has no public form of this question.
         return StaticLayout(tf.cast(padding_mask, tf.int32), config)
-    return GatheredLayout(padding_mask, config)
+    return (TrainingLayout if training else GatheredLayout)(padding_mask, config)

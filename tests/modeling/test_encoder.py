@@ -38,12 +38,14 @@ def test_hidden_states_match_transformers(name, inputs):
     np.testing.assert_allclose(found["pooled_output"], expected.pooler_output.detach(), atol=1e-4, rtol=0)
 
 
-def test_gradients_match_transformers(encoder, inputs):
+@pytest.mark.parametrize("training", [False, True])
+def test_gradients_match_transformers(encoder, inputs, training, monkeypatch):
+    monkeypatch.setattr(Dropout, "__call__", lambda self, values, rate: values)
     reference = transformers.BertModel.from_pretrained(TINY)
     run_transformers(reference, inputs).pooler_output.square().mean().backward()
     with tf.GradientTape() as tape:
-        pooled = encoder({**inputs, "positions": np.zeros((len(TEXTS), 1), "int32")})["pooled_output"]
-        loss = tf.reduce_mean(pooled**2)
+        outputs = encoder({**inputs, "positions": np.zeros((len(TEXTS), 1), "int32")}, training=training)
+        loss = tf.reduce_mean(outputs["pooled_output"] ** 2)
     weights = encoder_weights(encoder)
     gradients = tape.gradient(loss, weights)
     assert len(weights) == len(list(reference.parameters()))
@@ -139,6 +141,15 @@ def test_dropout_follows_its_seed_and_keeps_the_mean():
     assert (first == Dropout(tf.constant([1, 7]))(ones, 0.1)).numpy().all()
     assert (first != second).any()
     assert (first != Dropout(tf.constant([1, 8]))(ones, 0.1)).numpy().any()
+
+
+def test_dropped_cells_are_spread_like_independent_draws():
+    dropped = Dropout(tf.constant([3, 0]))(tf.ones([1000, 1000]), 0.1).numpy() == 0
+    for axis in (0, 1):
+        assert dropped.sum(axis).var() == pytest.approx(1000 * 0.1 * 0.9, rel=0.15)
+        assert (dropped & np.roll(dropped, 1, axis)).mean() == pytest.approx(0.1**2, rel=0.05)
+    squares = dropped[1:, 1:] & dropped[:-1, 1:] & dropped[1:, :-1] & dropped[:-1, :-1]
+    assert squares.mean() == pytest.approx(0.1**4, rel=0.35)
 
 
 def test_the_encoder_trains_and_reloads_inside_a_users_functional_model(inputs, tmp_path):
