@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-tasks accuracy
+.PHONY: install demo test lint benchmark benchmark-tasks benchmark-pretraining accuracy
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ benchmark: .venv/installed .venv-peers/installed
 
 benchmark-tasks: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/tasks.py $(ARGS)
+
+benchmark-pretraining: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/pretraining.py $(ARGS)
 
 accuracy: .venv/installed
 	$(BIN)/python benchmarks/accuracy.py $(ARGS)

@@ -64,26 +64,56 @@ class OpenVino(Predictor):
         super().__init__({"from PyTorch": variant(direct), "from ONNX": variant(openvino.convert_model(_onnx(folder)))})
 
 
-class Transformers:
+class _Training:
     """The same recipe as a bare loop, which is faster than `Trainer`: padding to the longest, SDPA, fused AdamW."""
 
-    def __init__(self, folder: Path) -> None:
-        self.model, self.tokenizer = _load(folder, "sdpa").train(), _tokenizer(folder)
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model.train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-5, eps=1e-6, fused=True)
         self.mixed = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+    def step(self, **inputs: torch.Tensor) -> float:
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.mixed):
+            loss = self.model(**inputs).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return time.perf_counter()
+
+
+class Transformers(_Training):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(_load(folder, "sdpa"))
+        self.tokenizer = _tokenizer(folder)
 
     def run(self, job: Job) -> Job:
         ends = []
         for texts, labels in zip(job["batches"], job["labels"], strict=True):
             inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=128, return_tensors="pt")
-            with torch.autocast("cpu", torch.bfloat16, enabled=self.mixed):
-                loss = self.model(**inputs, labels=torch.tensor(labels)).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            ends.append(time.perf_counter())
+            ends.append(self.step(**inputs, labels=torch.tensor(labels)))
         return training_result(ends, job, "bfloat16" if self.mixed else "float32")
+
+
+class Pretraining(_Training):
+    """Its examples come masked, and padding them is not timed."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(transformers.BertForPreTraining.from_pretrained(folder / "model", attn_implementation="sdpa"))
+
+    def run(self, job: Job) -> Job:
+        def padded(examples: list[dict], name: str) -> torch.Tensor:
+            rows = [torch.tensor(example[name]) for example in examples]
+            return torch.nn.utils.rnn.pad_sequence(rows, True, -100 if name == "labels" else 0)
+
+        batches = [
+            {name: padded(examples, name) for name in ("input_ids", "token_type_ids", "labels")}
+            | {"next_sentence_label": torch.tensor([example["next_sentence_label"] for example in examples])}
+            for examples in job["steps"]
+        ]
+        start = time.perf_counter()
+        ends = [self.step(**batch, attention_mask=batch["input_ids"] > 0) for batch in batches]
+        return {"seconds": ends[-1] - start}
 
 
 class Tokenizers(Predictor):

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
     from bert_tf.errors import InputError as InputError
     from bert_tf.modeling.config import BertConfig as BertConfig
+    from bert_tf.pretraining.preparation import learn_vocabulary as learn_vocabulary
+    from bert_tf.pretraining.preparation import prepare as prepare
+    from bert_tf.pretraining.pretrainer import Pretrainer as Pretrainer
+    from bert_tf.pretraining.recipe import PretrainingRecipe as PretrainingRecipe
     from bert_tf.tasks.choice import MultipleChoice as MultipleChoice
     from bert_tf.tasks.classify import TextClassifier as TextClassifier
     from bert_tf.tasks.embed import TextEmbedder as TextEmbedder
@@ -42,6 +46,8 @@ _HOMES = {
     "MaskFiller": "tasks.fill_mask",
     "MultiLabelClassifier": "tasks.multi_label",
     "MultipleChoice": "tasks.choice",
+    "Pretrainer": "pretraining.pretrainer",
+    "PretrainingRecipe": "pretraining.recipe",
     "QuestionAnswerer": "tasks.qa",
     "Recipe": "training.recipe",
     "TextClassifier": "tasks.classify",
@@ -49,7 +55,9 @@ _HOMES = {
     "TextRegressor": "tasks.regress",
     "TokenTagger": "tasks.tag",
     "Tokenizer": "tokenization.tokenizer",
+    "learn_vocabulary": "pretraining.preparation",
     "load": "tasks.loading",
+    "prepare": "pretraining.preparation",
 }
 __all__ = list(_HOMES)
 

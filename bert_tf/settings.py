@@ -13,12 +13,20 @@ from bert_tf.errors import InputError, listing
 Settings = TypeVar("Settings")
 
 
+def shipped_names(shelf: str) -> set[str]:
+    return set(_shipped(shelf))
+
+
+def _shipped(shelf: str) -> dict[str, Any]:
+    return {file.name.removesuffix(".toml"): file for file in (resources.files("bert_tf.configs") / shelf).iterdir()}
+
+
 def read_settings(kind: type[Settings], shelf: str, name_or_file: str | Path) -> Settings:
     """Read a user's TOML file, or the one of that name shipped in `configs/<shelf>/`."""
-    shipped = {file.name.removesuffix(".toml"): file for file in (resources.files("bert_tf.configs") / shelf).iterdir()}
+    shipped = _shipped(shelf)
     file = Path(name_or_file) if Path(name_or_file).is_file() else shipped.get(str(name_or_file).lower())
     if file is None:
-        raise InputError(f"{name_or_file} is neither a file nor one of the shipped {shelf}: {listing(sorted(shipped))}")
+        raise InputError(f"{name_or_file} is neither a file nor one of those shipped: {listing(sorted(shipped))}")
     try:
         values = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

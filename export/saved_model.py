@@ -29,7 +29,8 @@ def export_saved_model(model: TaskModel, base_path: Path) -> Path:
             name: trace(function, input_specs(samples[0])) for name, (function, samples) in entry_points.items()
         }
         used = {variable.ref() for function in functions.values() for variable in function.variables}
-        root.weights = [weight.value for weight in model.weights if weight.value.ref() in used]
+        copies = [copy for weight in model.weights for copy in model.strategy.experimental_local_results(weight.value)]
+        root.weights = [copy for copy in copies if copy.ref() in used]  # Of a mirrored weight, the first replica's.
         tf.saved_model.save(
             root, str(staged), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         )

@@ -1,10 +1,19 @@
+import importlib
+
 import hypothesis
 import pytest
 
 import bert_tf
 from bert_tf.data.examples import read_examples
 from bert_tf.data.sources import Source
+from bert_tf.pretraining.prepared import PreparedCorpus
 from tests.resources import SAMPLE, TINY
+
+# Tests of strategies need several devices, which can only be asked for before TensorFlow starts.
+tf = importlib.import_module("tensorflow")
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -52,10 +61,52 @@ def small(tiny_tokenizer):
     """Makes an untrained model of any task, with one narrow block, the same each time."""
     import keras
 
-    def make(model_type, layers_deep=1, **settings):
+    def make(model_type, layers_deep=1, dropout=0.1, **settings):
         keras.utils.set_random_seed(1)
         sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32, "initializer_range": 0.2}
-        config = bert_tf.BertConfig(num_hidden_layers=layers_deep, **sizes)
+        config = bert_tf.BertConfig(
+            num_hidden_layers=layers_deep, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, **sizes
+        )
         return model_type(bert_tf.BertEncoder(config, pooler=bool(model_type.uses_pooler)), tiny_tokenizer, **settings)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def corpus_file(sample, tmp_path_factory):
+    """The demo's texts as 12 documents."""
+    file = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    file.write_text("\n\n".join("\n".join(sample[0][start : start + 10]) for start in range(0, 120, 10)))
+    return file
+
+
+@pytest.fixture(scope="session")
+def corpus(corpus_file):
+    """Prepared, with a vocabulary of its own."""
+    bert_tf.prepare(corpus_file, folder := corpus_file.parent / "prepared", bert_tf.learn_vocabulary(corpus_file, 300))
+    return PreparedCorpus(folder)
+
+
+@pytest.fixture(scope="session")
+def size_file(tmp_path_factory):
+    file = tmp_path_factory.mktemp("sizes") / "speck.toml"
+    file.write_text("hidden_size = 16\nnum_hidden_layers = 1\nnum_attention_heads = 2\nintermediate_size = 32\n")
+    return file
+
+
+@pytest.fixture
+def pretrainer(corpus):
+    """Makes a Pretrainer with one narrow block for that corpus, the same each time."""
+    import keras
+
+    def make(dropout=0.0, layers_deep=1, **changes):
+        keras.utils.set_random_seed(1)
+        settings = {"max_steps": 3, "batch_size": 8, "max_length": 32, "learning_rate": 1e-2, "precision": "float32"}
+        recipe = bert_tf.PretrainingRecipe(**settings | {"seed": 0} | changes)
+        config = bert_tf.BertConfig(
+            len(corpus.tokenizer.vocabulary), 16, layers_deep, 2, 32, "gelu", dropout, dropout,
+            initializer_range=0.2, is_decoder=recipe.objective == "left_to_right",
+        )  # fmt: skip
+        return bert_tf.Pretrainer(bert_tf.BertEncoder(config), corpus.tokenizer, recipe)
 
     return make

@@ -10,6 +10,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,6 +39,10 @@ def shared(name):
 
 def bert_tf_command(*arguments):
     return subprocess.run([BERT_TF, *map(str, arguments)], capture_output=True, text=True, timeout=600)
+
+
+def weights_of(model):
+    return np.concatenate([weight.numpy().ravel() for weight in model.named_weights().values()])
 
 
 def free_ports(count):

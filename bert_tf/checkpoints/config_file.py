@@ -22,7 +22,6 @@ _DISTILBERT_DEFAULTS = {"num_hidden_layers": 6, "classifier_dropout": 0.2, "type
 # Settings that change what the network computes, each with the one value that we implement.
 _FIXED = {
     "position_embedding_type": "absolute",
-    "is_decoder": False,
     "add_cross_attention": False,
     "pruned_heads": {},
     "quantization_config": None,

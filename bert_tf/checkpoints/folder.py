@@ -9,6 +9,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow as tf
 
+from bert_tf import storage
 from bert_tf.checkpoints import adapters, names
 from bert_tf.checkpoints.config_file import parse_config
 from bert_tf.checkpoints.hub import locate, read_json, write_json
@@ -60,7 +61,7 @@ def stored_tensors(weights: Weights, model_type: str) -> dict[str, np.ndarray]:
 
 
 def write_folder(
-    folder: Path,
+    folder: str | Path,
     tensors: dict[str, np.ndarray],
     tokenizer: Tokenizer,
     descriptions: dict[str, Any],
@@ -70,8 +71,11 @@ def write_folder(
 
     `descriptions` are JSON files by name, among them `config.json`.
     """
+    if storage.is_remote(folder):
+        with storage.published(folder, last="config.json") as local:
+            return write_folder(local, tensors, tokenizer, descriptions, settings)
     config = {**descriptions["config.json"], "pad_token_id": tokenizer.pad_id}
-    folder = folder.expanduser().resolve()
+    folder = Path(folder).expanduser().resolve()
     is_adapter = adapters.CONFIG_FILE in descriptions
     if (folder / "config.json").is_file() and adapters.is_adapter(folder) != is_adapter:
         raise InputError(f"{folder} holds {'a whole model' if is_adapter else 'an adapter'}; give another folder")

@@ -7,8 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from bert_tf.modeling.encoder import Encoder
+from bert_tf.modeling.heads import MaskedTokenHead
 
 POOLER = "pooler.dense"
+MASKED_TOKEN_HEAD = "cls.predictions"
 _ENCODER_PARTS = ("embeddings.", "encoder.", "pooler.")
 _SUFFIXES = {"kernel": "weight", "table": "weight", "gamma": "weight", "bias": "bias", "beta": "bias"}
 # Attribute of a block: its name in BERT and in DistilBERT.
@@ -36,6 +38,14 @@ def layer_weights(name: str, layer: keras.Layer | None) -> dict[str, keras.Varia
     """A layer's weights without those of its adapter."""
     weights = [] if layer is None else layer.weights
     return {f"{name}.{_SUFFIXES[weight.name]}": weight for weight in weights if weight.name in _SUFFIXES}
+
+
+def masked_token_weights(head: MaskedTokenHead) -> dict[str, keras.Variable]:
+    return {
+        **layer_weights(f"{MASKED_TOKEN_HEAD}.transform.dense", head.transform),
+        **layer_weights(f"{MASKED_TOKEN_HEAD}.transform.LayerNorm", head.norm),
+        f"{MASKED_TOKEN_HEAD}.bias": head.bias,
+    }
 
 
 def as_stored(weight: keras.Variable) -> np.ndarray:
@@ -91,6 +101,8 @@ def from_google(name: str) -> str:
         "cls/squad/output_weights": "qa_outputs.weight",
         "cls/squad/output_bias": "qa_outputs.bias",
         "cls/predictions/output_bias": "cls.predictions.bias",
+        "cls/seq_relationship/output_weights": "cls.seq_relationship.weight",
+        "cls/seq_relationship/output_bias": "cls.seq_relationship.bias",
     }
     name = re.sub(r"/layer_(\d+)/", r"/layer/\1/", heads.get(name, name)).replace("/", ".")
     return from_transformers(re.sub(r"\.kernel$|(?<=_embeddings)$", ".weight", name))

@@ -1,4 +1,4 @@
-"""`bert_tf.json`: what a model folder or an export says about itself, under a format version."""
+"""What a model folder, an export, a prepared corpus or a checkpoint says about itself, under a format version."""
 
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,15 @@ FILE_NAME = "bert_tf.json"
 FORMAT_VERSION = 1
 
 
-def read_stamp(folder: Path) -> dict[str, Any]:
+def read_stamp(folder: Path, name: str = FILE_NAME) -> dict[str, Any]:
     """Return the stored settings, or nothing for a folder that another library wrote."""
-    values = read_json(folder / FILE_NAME)
+    values = read_json(folder / name)
     if values and (version := values.pop("format_version", None)) != FORMAT_VERSION:
         raise InputError(
-            f"{folder / FILE_NAME} has format version {version}, and this release reads {FORMAT_VERSION};"
-            " upgrade bert-tf"
+            f"{folder / name} has format version {version}, and this release reads {FORMAT_VERSION}; upgrade bert-tf"
         )
     return values
 
 
-def write_stamp(folder: Path, settings: dict[str, Any]) -> None:
-    write_json(folder / FILE_NAME, {"format_version": FORMAT_VERSION, **settings})
+def write_stamp(folder: Path, settings: dict[str, Any], name: str = FILE_NAME) -> None:
+    write_json(folder / name, {"format_version": FORMAT_VERSION, **settings})

@@ -31,13 +31,13 @@ class TokenizerConfig:
     mask_token: str = "[MASK]"
 
 
-def read_vocabulary(folder: Path) -> tuple[list[str], TokenizerConfig]:
+def read_vocabulary(folder: Path, file_name: str = "vocab.txt") -> tuple[list[str], TokenizerConfig]:
     """Return the tokens by id, and the settings. transformers 5 saves `tokenizer.json` in place of `vocab.txt`."""
     stated, pipeline = read_json(folder / "tokenizer_config.json"), read_json(folder / "tokenizer.json")
     _refuse_other_tokenizers(folder, stated, pipeline)
-    if (folder / "vocab.txt").is_file():
+    if (file := folder / file_name).is_file():
         # Not splitlines(): some vocabularies have tokens such as U+2028.
-        tokens = (folder / "vocab.txt").read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
+        tokens = file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
     elif pipeline:
         ids = pipeline["model"]["vocab"]
         by_id = {index: token for token, index in ids.items()}
@@ -63,10 +63,14 @@ def read_vocabulary(folder: Path) -> tuple[list[str], TokenizerConfig]:
     return tokens, config
 
 
+def write_tokens(file: Path, tokens: Sequence[str]) -> None:
+    file.write_text("\n".join(tokens) + "\n", encoding="utf-8", newline="\n")
+
+
 def write_vocabulary(
-    folder: Path, tokens: Sequence[str], config: TokenizerConfig, model_type: str, max_length: int
+    folder: Path, tokens: Sequence[str], config: TokenizerConfig, model_type: str = "bert", max_length: int = 512
 ) -> None:
-    (folder / "vocab.txt").write_text("\n".join(tokens) + "\n", encoding="utf-8", newline="\n")
+    write_tokens(folder / "vocab.txt", tokens)
     # With these two, transformers gives the ids that the model was trained on.
     matching = {"model_max_length": max_length, "split_special_tokens": True}
     values = {"tokenizer_class": _TOKENIZER_CLASSES[model_type], **dataclasses.asdict(config), **matching}

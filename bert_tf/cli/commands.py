@@ -8,7 +8,9 @@ from absl import flags
 
 from bert_tf.data.column_names import key
 from bert_tf.data.glue import GLUE
-from bert_tf.training.recipe import PRECISIONS, Recipe
+from bert_tf.modeling.config import BertConfig
+from bert_tf.pretraining.recipe import MASK_UNITS, OBJECTIVES, SENTENCE_TASKS
+from bert_tf.training.recipe import OPTIMIZERS, PRECISIONS, STRATEGIES, Recipe
 
 TASK_NAMES = ("classify", "multi_label", "regress", "tag", "qa", "choice", "embed", "features", "fill_mask")
 
@@ -78,17 +80,88 @@ _SETTING_FLAGS = [
     Flag("top_k", "fill_mask: the guesses for each mask. (default: 5)", flags.DEFINE_integer),
 ]
 SETTINGS = ["pairs", *(flag.name for flag in _SETTING_FLAGS)]
+_ENCODING = Flag("encoding", "The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252.")
 _TEXT_FLAGS = [
     Flag("text_column", "The column of the text, question or words, by name or number from 1. (default: found)"),
     Flag("text_pair_column", "The column of the second text, the question's context or the list of choices."),
-    Flag("encoding", "The file's encoding, if it is not UTF-8, UTF-16 or Windows-1252."),
+    _ENCODING,
     Flag("sheet", "The sheet of an xlsx workbook that has several."),
     Flag("document_context", "tag: read a CoNLL file's documents whole, not sentence by sentence.", flags.DEFINE_bool),
 ]
 _TABLE_FLAGS = [Flag("label_column", "The column of the label, answer or tags."), *_TEXT_FLAGS]
+_STEP_FLAGS = [
+    _recipe_flag("accumulation_steps", "Take each batch in this many parts, to save memory.", flags.DEFINE_integer),
+    _recipe_flag("optimizer", "The update rule.", _one_of(*OPTIMIZERS)),
+    _recipe_flag("precision", "Of the train step.", _one_of(*PRECISIONS)),
+    Flag("xla", "Compile the step with XLA. (default: on a GPU or a TPU)", flags.DEFINE_bool),
+    Flag("checkpoint_steps", "Save to OUT/checkpoints this often. The same command resumes.", flags.DEFINE_integer),
+    Flag(
+        "strategy", "The devices: one, this machine's GPUs, TF_CONFIG's or a TPU.", _one_of(*STRATEGIES), STRATEGIES[0]
+    ),
+    Flag("tpu", 'With --strategy tpu, its name or address; "local" on a TPU VM.'),
+]
+_CORPUS_FLAGS = [
+    Flag("cased", "Keep case and accents in a new vocabulary.", flags.DEFINE_bool),
+    Flag("text_column", "The field or column of the text, in JSON Lines or a table. (default: found)"),
+    _ENCODING,
+]
+_CORPUS = (
+    "A file, folder or pattern of plain text, WikiExtractor output, WikiText or JSON Lines. It may be given again."
+)
+_VOCAB = Flag("vocab", "A Hub name, a folder or a vocab.txt file. (default: one is learnt from the corpus)")
+_VOCAB_SIZE = Flag("vocab_size", "The most tokens in a new vocabulary.", flags.DEFINE_integer, BertConfig.vocab_size)
 _FORMATS = "CSV, TSV, JSON Lines, Parquet, xlsx, SQuAD's JSON or CoNLL columns"
 
 COMMANDS = {
+    "vocab": Command(
+        "Learn a WordPiece vocabulary from text.",
+        [
+            Flag("corpus", _CORPUS, flags.DEFINE_multi_string, required=True),
+            Flag("out", "The folder to write, or a .txt file for the tokens alone.", required=True),
+            _VOCAB_SIZE,
+            *_CORPUS_FLAGS,
+        ],
+    ),
+    "prepare": Command(
+        "Tokenize text into shards for pretraining. The same command finishes one that was cut short.",
+        [
+            Flag("corpus", _CORPUS, flags.DEFINE_multi_string, required=True),
+            Flag("out", "The folder to write.", required=True),
+            _VOCAB,
+            _VOCAB_SIZE,
+            Flag("parts", "How many machines share the files.", flags.DEFINE_integer, 1),
+            Flag("part", "Which of them this is, from 0.", flags.DEFINE_integer, 0),
+            *_CORPUS_FLAGS,
+        ],
+    ),
+    "pretrain": Command(
+        "Pretrain a BERT on text, from scratch or from a pretrained model.",
+        [
+            Flag("corpus", f"{_CORPUS} Or a prepared corpus.", flags.DEFINE_multi_string, required=True),
+            Flag("out", "The model folder to write.", required=True),
+            Flag("model", "A Hub name or a model folder to go on from. (default: a new model)"),
+            Flag("config", "A TOML recipe, or base, large, laptop or domain. (default: laptop; with --model, domain)"),
+            Flag("dev", "A corpus to score on. (default: a little of --corpus is held out)", flags.DEFINE_multi_string),
+            Flag("size", "Of a new model: tiny, mini, small, medium, base, large or a TOML file."),
+            _VOCAB,
+            dataclasses.replace(_VOCAB_SIZE, default=None),
+            Flag("objective", "Masked tokens, the next token, or ELECTRA's replaced tokens.", _one_of(*OBJECTIVES)),
+            Flag("sentence_task", "The next sentence, the sentences' order, or no pairs.", _one_of(*SENTENCE_TASKS)),
+            Flag("mask_unit", "What is masked as one.", _one_of(*MASK_UNITS)),
+            Flag("mask_share", "The share of tokens that are masked.", flags.DEFINE_float),
+            Flag("max_steps", "The steps of the whole run.", flags.DEFINE_integer),
+            Flag("batch_size", "Rows in a step, over all devices.", flags.DEFINE_integer),
+            Flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
+            Flag("short_length", "The tokens in a row, until the long steps.", flags.DEFINE_integer),
+            Flag("max_length", "The tokens in a row, in the long steps.", flags.DEFINE_integer),
+            Flag("long_fraction", "The share of steps, at the end, that are long.", flags.DEFINE_float),
+            Flag("long_batch_size", "Rows in a long step. (default: as many tokens as before)", flags.DEFINE_integer),
+            Flag("evaluation_steps", "Score the held-out text this often.", flags.DEFINE_integer),
+            Flag("seed", "Fixes the new weights, the rows, the masks and dropout. (default: 0)", flags.DEFINE_integer),
+            *_STEP_FLAGS,
+            *_CORPUS_FLAGS,
+        ],
+    ),
     "finetune": Command(
         "Fine-tune a pretrained model on a labelled file.",
         [
@@ -106,7 +179,7 @@ COMMANDS = {
             _recipe_flag("max_steps", "Take this many steps, instead of --epochs.", flags.DEFINE_integer),
             _recipe_flag("batch_size", "Examples in a step; for tag and qa, windows.", flags.DEFINE_integer),
             _recipe_flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
-            _recipe_flag("precision", "Of the train step.", _one_of(*PRECISIONS)),
+            *_STEP_FLAGS,
             _recipe_flag(
                 "keep_best", "A metric, such as f1. Keep the epoch that is best on --dev.", flags.DEFINE_string
             ),

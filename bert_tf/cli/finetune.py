@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,32 +10,37 @@ from typing import Any
 import keras
 from absl import flags, logging
 
+from bert_tf import storage
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.heads import stored_labels, stored_task
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import LabelledFile, one_source, read_labelled, sources, task_name, with_further_files
 from bert_tf.cli.head_labels import head_labels
+from bert_tf.cli.outputs import CHECKPOINTS, check_out, clear_checkpoints
 from bert_tf.data.detection import detect_task
 from bert_tf.data.glue import GLUE
 from bert_tf.data.sources import Source
 from bert_tf.errors import InputError, listing
-from bert_tf.staging import staging_folder
 from bert_tf.tasks.label_model import LabelModel
 from bert_tf.tasks.loading import TASKS
 from bert_tf.tasks.pooled import TextModel
 from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.epochs import EpochScores, check_metric
 from bert_tf.training.recipe import Recipe
+from bert_tf.training.strategies import chief_first, create_strategy, is_chief
 
 
 def run(values: flags.FlagValues) -> None:
     recipe = _recipe(values)
-    outs = [Path(out).expanduser() for out in (values.out, values.adapter_out) if out]
-    if values.adapter_out and (not recipe.lora_rank or outs[0].resolve() == outs[1].resolve()):
-        raise InputError("--adapter_out needs --lora_rank, and another folder than --out")
-    for out in outs:
-        if out.exists() and (out.is_file() or any(out.iterdir())):
-            raise InputError(f"{out} already exists; give another folder, or delete it")
+    strategy = create_strategy(values.strategy, values.tpu)
+    check_out(values.out)
+    if values.adapter_out:
+        if (
+            not recipe.lora_rank
+            or Path(values.out).expanduser().resolve() == Path(values.adapter_out).expanduser().resolve()
+        ):
+            raise InputError("--adapter_out needs --lora_rank, and another folder than --out")
+        check_out(values.adapter_out, is_resumable=False)
     source = one_source(values.train, "train*", values)
     source.file()
     checkpoint = Checkpoint(values.model)
@@ -47,13 +51,11 @@ def run(values: flags.FlagValues) -> None:
     )
 
     keras.utils.set_random_seed(recipe.seed)
-    model = _new_model(model_type, checkpoint, train, values)
+    with strategy.scope():
+        model = _new_model(model_type, checkpoint, train, values)
     train_data, *dev_data = (file.checked_by(model) for file in (train, *dev))
     if any(data.columns.keys() != train_data.columns.keys() for data in dev_data):
         raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
-    for out in outs:
-        with staging_folder(beside=out if out.is_dir() else out.parent):
-            pass  # Finds a folder that cannot be written before the training, not after it.
 
     # In place of Keras's validation, which would read the dev file once more for a loss that nothing here uses.
     scores = EpochScores(lambda: model.validate(dev_data[0]), recipe.keep_best)
@@ -62,18 +64,20 @@ def run(values: flags.FlagValues) -> None:
             train.texts,
             train.labels,
             recipe=dataclasses.replace(recipe, keep_best=None),
-            callbacks=[keras.callbacks.TerminateOnNaN(), *([scores] if dev else [])],
+            checkpoint_folder=storage.join(values.out, CHECKPOINTS),
+            callbacks=[scores] if dev else [],
             verbose=1 if sys.stderr.isatty() else 2,
         )
-    loss = history.history["loss"][-1]
-    if not math.isfinite(loss):
-        raise InputError(f"the loss became {loss}, so no model was written; lower --learning_rate")
-    model.save_pretrained(outs[0])
-    if values.adapter_out:
-        model.save_adapter(outs[1])
+    with chief_first(strategy):
+        if is_chief(strategy):
+            model.save_pretrained(values.out)
+            if values.adapter_out:
+                model.save_adapter(values.adapter_out)
+            clear_checkpoints(values.out)
 
     further = [model.task.report(model, data.columns, data.truths).metrics for data in dev_data[1:]]
-    summary = {"train_loss": loss, "steps": int(model.optimizer.iterations.numpy()), "resumed_from_step": 0}
+    summary = {"train_loss": history.history["loss"][-1], "steps": int(model.optimizer.iterations.numpy())}
+    summary["resumed_from_step"] = model.resumed_from_step
     summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
     print(json.dumps((with_further_files(dev, [scores.scores, *further]) if dev else {}) | summary))
 

@@ -1,11 +1,14 @@
 """Shapes batches of tokens for the encoder. Features are `[batch, length]` tensors, padded on the right."""
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from bert_tf.data import ragged
+from bert_tf.errors import InputError
 
 Features = dict[str, tf.Tensor]
 
@@ -50,6 +53,17 @@ def mapped(elements: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.D
     return elements.map(tf.autograph.experimental.do_not_convert(function))
 
 
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """tf.data hands on only the text of an error in its pipeline."""
+    try:
+        yield
+    except tf.errors.InvalidArgumentError as error:
+        if ours := re.search(r"(?:Input|Row)Error: (?:row \d+: )?(.*)", error.message):
+            raise InputError(ours[1]) from None
+        raise
+
+
 def shuffled(elements: tf.data.Dataset, seed: int | None) -> tf.data.Dataset:
     """Finite data is shuffled whole, as files are often sorted by label; the cap bounds memory."""
     if seed is None:
@@ -74,7 +88,7 @@ def window_batches(chunks: tf.data.Dataset, batch_size: int, shuffle_seed: int |
     return batches.map(lambda features, targets, *weights: (features, targets + IGNORED, *weights))
 
 
-def with_static_width(features: Features) -> Features:
+def with_static_width(grid: tf.Tensor, filler: int = 0) -> tf.Tensor:
     """Pad to one of a few widths, since XLA compiles anew for each shape."""
-    extra = -tf.shape(features["padding_mask"])[1] % _STATIC_WIDTH_STEP
-    return features | {name: tf.pad(features[name], [[0, 0], [0, extra]]) for name in TOKEN_GRIDS}
+    extra = -tf.shape(grid)[1] % _STATIC_WIDTH_STEP
+    return tf.pad(grid, [[0, 0], [0, extra]], constant_values=tf.cast(filler, grid.dtype))

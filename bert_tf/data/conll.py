@@ -14,7 +14,7 @@ from bert_tf.data.column_names import key
 from bert_tf.data.examples import parsed, read_examples
 from bert_tf.data.labels import is_missing, label_name
 from bert_tf.data.records import READERS
-from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Example, Row, Source, TextFile
+from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Example, Row, Source
 from bert_tf.data.table import Table, repeats
 from bert_tf.data.tags import OUTSIDE, is_prefixed, retag
 from bert_tf.errors import InputError
@@ -81,7 +81,7 @@ class _Columns:
     """The layout of a file with a word on each line."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self._lines = source, TextFile(source.file(), source.encoding)
+        self.source, self._lines = source, source.text_file()
         top = list(itertools.islice(self._lines, SAMPLE_ROWS))
         top = [line for line in top if line.strip() and not line.startswith(("# ", _DOCUMENT_START))]
 

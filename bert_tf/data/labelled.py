@@ -1,7 +1,6 @@
 """Labelled data, in memory or in `tf.data`, as batches of `(inputs, targets)` or `(inputs, targets, weights)`."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from bert_tf.data import ragged
-from bert_tf.data.batching import mapped, shuffled
+from bert_tf.data.batching import mapped, own_errors, shuffled
 from bert_tf.data.splits import stratified_split
 from bert_tf.data.texts import LIST_LENGTHS, PREDICT_BATCH_SIZE, Columns, row_count, text_batches
 from bert_tf.errors import InputError
@@ -118,6 +117,7 @@ class Survey(NamedTuple):
     steps: int
     rows: int
     truncated: int
+    checksum: int
 
 
 def survey(batches: tf.data.Dataset) -> Survey:
@@ -127,15 +127,13 @@ def survey(batches: tf.data.Dataset) -> Survey:
 
     def count(totals: tf.Tensor, batch: tuple[Any, ...]) -> tf.Tensor:
         truncated = tf.reduce_sum(tf.cast(batch[0].get("truncated", False), tf.int32))
-        return totals + tf.cast(tf.stack([1, tf.shape(batch[1])[0], truncated]), tf.int64)
+        counts = tf.cast(tf.stack([1, tf.shape(batch[1])[0], truncated]), tf.int64)
+        digests = [tf.fingerprint(values[None])[0, :4] for values in tf.nest.flatten(batch)]
+        checksum = tf.reduce_sum(tf.cast(tf.bitcast(tf.stack(digests), tf.uint32), tf.int64))
+        return totals + tf.concat([counts, [checksum]], axis=0)
 
-    try:
-        found = Survey(*batches.reduce(tf.zeros([3], tf.int64), count).numpy().tolist())
-    except tf.errors.InvalidArgumentError as error:
-        # tf.data hands on only the text of an error in its pipeline.
-        if ours := re.search(r"(?:Input|Row)Error: (?:row \d+: )?(.*)", error.message):
-            raise InputError(ours[1]) from None
-        raise
+    with own_errors():
+        found = Survey(*batches.reduce(tf.zeros([4], tf.int64), count).numpy().tolist())
     if found.rows == 0:
         raise InputError("there are no texts")
     return found

@@ -10,7 +10,7 @@ from typing import Any
 from absl import logging
 
 from bert_tf.data import column_names
-from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source, TextFile
+from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 from bert_tf.errors import InputError, listing
 
 HEADER_LINE = 0  # Of a format that names its columns by itself.
@@ -19,7 +19,7 @@ _PARQUET_BUFFER_BYTES = 2**20
 
 def _json_lines(source: Source) -> Iterator[Row]:
     def records() -> Iterator[tuple[int, Any]]:
-        for line, text in enumerate(TextFile(source.file(), source.encoding), 1):
+        for line, text in enumerate(source.text_file(), 1):
             try:
                 if text.strip():
                     yield line, json.loads(text)
@@ -32,7 +32,7 @@ def _json_lines(source: Source) -> Iterator[Row]:
 
 
 def _json(source: Source) -> Iterator[Row]:
-    file = TextFile(source.file(), source.encoding)
+    file = source.text_file()
     # A line that is a whole object, with more after it, shows JSON Lines under the wrong suffix.
     start = list(itertools.islice(filter(str.strip, file), 2))
     if len(start) == 2 and start[0].rstrip().endswith("}") and start[1].startswith("{"):

@@ -33,11 +33,14 @@ class BertConfig:
     layer_norm_eps: float = 1e-12
     initializer_range: float = 0.02
     model_type: str = "bert"
+    is_decoder: bool = False  # A token attends only to itself and those before it.
 
     def __post_init__(self) -> None:
         for name, supported in (("model_type", MODEL_TYPES), ("hidden_act", ACTIVATIONS)):
             if getattr(self, name) not in supported:
                 raise InputError(f'{name} "{getattr(self, name)}" is not supported; use one of: {listing(supported)}')
+        if self.is_decoder and self.model_type != "bert":
+            raise InputError(f"{self.model_type} cannot read left to right (is_decoder)")
         if self.num_hidden_layers < 1:
             raise InputError(f"num_hidden_layers must be at least 1, not {self.num_hidden_layers}")
         if self.num_attention_heads < 1 or self.hidden_size % self.num_attention_heads:

@@ -77,14 +77,25 @@ class TransformerBlock(keras.Layer):
 class Encoder(keras.Layer):
     """Embeddings, the Transformer stack and the pooler. `bert_tf.BertEncoder` adds pretrained weights."""
 
-    def __init__(self, config: BertConfig, pooler: bool = True, randomize: bool = True, **kwargs: Any) -> None:
-        """`randomize=False` saves the seconds spent drawing weights that a checkpoint is about to replace."""
+    def __init__(
+        self,
+        config: BertConfig,
+        pooler: bool = True,
+        randomize: bool = True,
+        embeddings: Embeddings | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """`randomize=False` saves the seconds spent drawing weights that a checkpoint is about to replace.
+
+        `embeddings` are another encoder's, which this one shares and projects to its own width.
+        """
         trainable = kwargs.pop("trainable", True)
         super().__init__(**kwargs)
         self.config = config
         if not randomize:
             config = dataclasses.replace(config, initializer_range=0.0)
-        self.embeddings = Embeddings(config, name="embeddings")
+        self.embeddings = embeddings or Embeddings(config, name="embeddings")
+        self.projection = Dense(embeddings.config.hidden_size, config.hidden_size, config) if embeddings else None
         self.blocks = [TransformerBlock(config, name=f"block_{index}") for index in range(config.num_hidden_layers)]
         # DistilBERT's `pre_classifier` is a pooler with another activation.
         activation = "relu" if config.model_type == "distilbert" else "tanh"
@@ -118,7 +129,8 @@ class Encoder(keras.Layer):
             raise InputError(f"the rows have {token_ids.shape[1]} tokens, but this model has only {limit} positions")
         layout = choose_layout(inputs["padding_mask"], inputs.get("example_ids"), self.config, dropout.in_training)
         segment_ids = layout.flatten(inputs.get("segment_ids", tf.zeros_like(token_ids)))
-        states = [self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)]
+        embedded = self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)
+        states = [embedded if self.projection is None else self.projection(embedded)]
 
         attention = self._attention(layout, layout)
         for block in self.blocks[:-1]:
@@ -134,6 +146,10 @@ class Encoder(keras.Layer):
         unflatten = attention.queries.unflatten
         pooled = {} if self.pooler is None else {"pooled_output": self.pooler(unflatten(states[-1])[:, 0])}
         return {"sequence_output": unflatten(LayerChoice(layers, len(self.blocks))(states)), **pooled}
+
+    def token_table(self) -> tf.Tensor:
+        """`[vocabulary, hidden]`, which is also the output matrix of a head that predicts tokens."""
+        return tf.convert_to_tensor(self.embeddings.token.table.value)
 
     def dense_layers(self) -> list[Dense]:
         """Those of the blocks."""

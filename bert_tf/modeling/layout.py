@@ -18,11 +18,15 @@ class StaticLayout:
     Padding is avoided by packing: several examples share a row and are kept apart by the attention mask.
     """
 
-    def __init__(self, example_ids: tf.Tensor, config: BertConfig) -> None:
-        """`example_ids` is `[batch, length]`: 0 on padding, and 1, 2, ... on the examples of a row."""
+    def __init__(self, example_ids: tf.Tensor, config: BertConfig, columns: tf.Tensor | None = None) -> None:
+        """`example_ids` is `[batch, length]`: 0 on padding, and 1, 2, ... on the examples of a row.
+
+        If the cells were picked from a wider grid, `columns` says where.
+        """
         self._example_ids = example_ids
         self._config = config
         self._batch, self._length = tf.unstack(tf.shape(example_ids))
+        self._columns = tf.range(self._length)[None] if columns is None else columns
 
     def flatten(self, grid: tf.Tensor) -> tf.Tensor:
         """`[batch, length]` to `[tokens]`."""
@@ -30,8 +34,7 @@ class StaticLayout:
 
     def unflatten(self, hidden: tf.Tensor) -> tf.Tensor:
         """`[tokens, hidden]` to `[batch, length, hidden]`, with zeros on padding."""
-        grid = tf.gather(hidden, self._token_of_cell())
-        return tf.where(self._example_ids[..., None] > 0, grid, tf.zeros([], hidden.dtype))
+        return tf.where(self._example_ids[..., None] > 0, self._on_grid(hidden), tf.zeros([], hidden.dtype))
 
     def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
         """`[tokens, hidden]` to `[batch, heads, length, head_size]`."""
@@ -53,13 +56,21 @@ class StaticLayout:
 
     def attention_bias(self, queries: "StaticLayout") -> tf.Tensor:
         """`[batch, 1, queries, length]`, to add to the attention scores."""
-        visible = queries._example_ids[:, None, :, None] == self._example_ids[:, None, None, :]
-        return tf.where(visible, 0.0, _MASKED_SCORE)
+        visible = self._visible(queries)
+        if self._config.is_decoder:
+            visible &= self._columns[:, None, :] <= queries._columns[:, :, None]
+        return tf.where(visible[:, None], 0.0, _MASKED_SCORE)
 
     def select(self, positions: tf.Tensor) -> tuple[tf.Tensor, "StaticLayout"]:
         """Return the token numbers of `[batch, n]` columns, and the layout of those tokens alone."""
         tokens = tf.reshape(tf.gather(self._token_of_cell(), positions, batch_dims=1), [-1])
-        return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config)
+        return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config, positions)
+
+    def _visible(self, queries: "StaticLayout") -> tf.Tensor:
+        return queries._example_ids[:, :, None] == self._example_ids[:, None, :]
+
+    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(hidden, [self._batch, self._length, hidden.shape[-1]])
 
     def _token_of_cell(self) -> tf.Tensor:
         return tf.reshape(tf.range(self._batch * self._length), [self._batch, self._length])
@@ -96,8 +107,11 @@ class GatheredLayout(StaticLayout):
     def position_ids(self) -> tf.Tensor:
         return self._cell_of_token % self._length
 
-    def attention_bias(self, queries: StaticLayout) -> tf.Tensor:
-        return tf.where(self._example_ids[:, None, None, :] > 0, 0.0, _MASKED_SCORE)
+    def _visible(self, queries: StaticLayout) -> tf.Tensor:
+        return self._example_ids[:, None, :] > 0
+
+    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.gather(hidden, self._tokens)
 
     def _token_of_cell(self) -> tf.Tensor:
         return self._tokens

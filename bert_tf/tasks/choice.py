@@ -12,7 +12,7 @@ import tensorflow as tf
 from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Weights
 from bert_tf.data import ragged
-from bert_tf.data.batching import Features, in_length_groups
+from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
 from bert_tf.data.choices import read_choices
 from bert_tf.data.labels import label_name
 from bert_tf.data.texts import Columns, equally_long, string_lists, strings
@@ -140,10 +140,22 @@ class MultipleChoice(PooledModel):
         accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
         super().compile(optimizer=optimizer, loss=loss, **{"metrics": [accuracy], **kwargs})
 
+    def take_features(self, features: Features, rows: tf.Tensor) -> Features:
+        mask = features["choice_mask"]
+        numbers, taken = tf.gather(_choice_numbers(mask), rows), tf.gather(mask, rows)
+        # The real choices come first, and the rest only keep the shape from depending on the data.
+        order = tf.argsort(tf.cast(~tf.reshape(taken, [-1]), tf.int32), stable=True)
+        token_rows = tf.maximum(tf.gather(tf.reshape(numbers, [-1]), order) - 1, 0)
+        return {name: tf.gather(features[name], token_rows) for name in TOKEN_GRIDS} | {"choice_mask": taken}
+
     def _head_weights(self) -> Weights:
         return names.layer_weights("classifier", self.classifier)
 
 
+def _choice_numbers(mask: tf.Tensor) -> tf.Tensor:
+    """From 1 over the whole batch, and 0 where there is no choice."""
+    return tf.where(mask, tf.reshape(tf.cumsum(tf.reshape(tf.cast(mask, tf.int32), [-1])), tf.shape(mask)), 0)
+
+
 def _by_context(scores: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-    numbers = tf.reshape(tf.cumsum(tf.reshape(tf.cast(mask, tf.int32), [-1])), tf.shape(mask))
-    return tf.gather(tf.concat([[_ABSENT], scores], axis=0), tf.where(mask, numbers, 0))
+    return tf.gather(tf.concat([[_ABSENT], scores], axis=0), _choice_numbers(mask))

@@ -130,6 +130,11 @@ class TextEmbedder(TaskModel):
 
         return mapped(data.batches(batch_size, shuffle_seed), tokenize)
 
+    def take_features(self, features: Features, rows: tf.Tensor) -> Features:
+        token_rows = tf.reshape(tf.gather(features["pair_rows"], rows), [-1])
+        pair_rows = tf.reshape(tf.range(tf.size(token_rows)), [-1, 2])
+        return {name: tf.gather(features[name], token_rows) for name in TOKEN_GRIDS} | {"pair_rows": pair_rows}
+
     def _descriptions(self) -> dict[str, Any]:
         if self.task.layers != "last":  # sentence-transformers has no way to say so.
             return super()._descriptions()

@@ -28,8 +28,6 @@ from bert_tf.tasks.task_model import TaskModel
 from bert_tf.tokenization.tokenizer import Tokenizer, read_start
 from bert_tf.training.losses import token_crossentropy
 
-_HEAD = "cls.predictions"
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaskFilling(Task):
@@ -57,7 +55,9 @@ class MaskFilling(Task):
         for batch in in_batches(columns, PREDICT_BATCH_SIZE):
             tokens = model.run("tokenize", batch)
             true, length = tokens["token_ids"], np.minimum(tokens["length"], self.max_length)
-            positions, real = map(np.asarray, choose_positions(length, length.max(), tf.constant([0, rows])))
+            places = np.arange(length.max())
+            maskable = (places > 0) & (places < length[:, None] - 1)
+            positions, real = map(np.asarray, choose_positions(maskable, tf.constant([0, rows])))
             hidden = np.zeros(true.shape, bool)
             hidden[np.nonzero(real)[0], positions[real]] = True
             request = {"token_ids": np.where(hidden, np.int32(self.mask_id), true), "length": tokens["length"]}
@@ -88,6 +88,7 @@ class MaskFiller(TaskModel):
 
     task_type = MaskFilling
     transformers_head = "ForMaskedLM"
+    has_token_targets = has_padded_targets = True
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, **settings: Any) -> None:
         if tokenizer.mask_id is None:
@@ -98,7 +99,7 @@ class MaskFiller(TaskModel):
 
     @classmethod
     def has_head(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoint.has_layer(f"{_HEAD}.transform")
+        return checkpoint.has_layer(f"{names.MASKED_TOKEN_HEAD}.transform") and not checkpoint.config.is_decoder
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, **settings: Any) -> Self:
@@ -112,8 +113,7 @@ class MaskFiller(TaskModel):
     def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
         """From the tokenizer's output, and `positions` if only some are wanted, to `[batch, n, vocabulary]` logits."""
         hidden = self.encoder(inputs, training=training, dropout=dropout)["sequence_output"]
-        logits = self._logits(tf.reshape(hidden, [-1, self.encoder.config.hidden_size]))
-        return tf.reshape(logits, [tf.shape(hidden)[0], tf.shape(hidden)[1], self.encoder.config.vocab_size])
+        return self.head.on_grid(hidden, self.encoder.token_table())
 
     def answer(self, text: tf.Tensor) -> Answers:  # type: ignore[override]
         """The one place where a typed special token is not text."""
@@ -136,7 +136,9 @@ class MaskFiller(TaskModel):
             positions = ragged.padded(tf.cast(tf.where(group["wanted"])[:, 1], tf.int32), counts)
             tokens = {name: group[name] for name in TOKEN_GRIDS} | {"positions": positions}
             hidden, _ = ragged.real_cells(self.encoder(tokens)["sequence_output"], counts)
-            probabilities = tf.nn.softmax(self._logits(hidden))[:, : len(self.tokenizer.vocabulary)]
+            probabilities = tf.nn.softmax(self.head(hidden, self.encoder.token_table()))[
+                :, : len(self.tokenizer.vocabulary)
+            ]
             scores, ids = tf.math.top_k(probabilities, top_k)
             return tf.concat([scores, tf.cast(ids, tf.float32)], axis=1)
 
@@ -162,12 +164,5 @@ class MaskFiller(TaskModel):
         draws = tf.data.Dataset.random(shuffle_seed or 0, rerandomize_each_iteration=shuffle_seed is not None)
         return mapped(tf.data.Dataset.zip(super().token_batches(data, batch_size, shuffle_seed), draws), masked)
 
-    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
-        return tf.cast(self.head(hidden, tf.convert_to_tensor(self.encoder.embeddings.token.table.value)), tf.float32)
-
     def _head_weights(self) -> Weights:
-        return {
-            **names.layer_weights(f"{_HEAD}.transform.dense", self.head.transform),
-            **names.layer_weights(f"{_HEAD}.transform.LayerNorm", self.head.norm),
-            f"{_HEAD}.bias": self.head.bias,
-        }
+        return names.masked_token_weights(self.head)

@@ -1,8 +1,6 @@
 """Keras's `fit` and `evaluate` on text, under BERT's recipe."""
 
 import dataclasses
-import math
-import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,33 +10,30 @@ import tensorflow as tf
 from absl import logging
 
 from bert_tf.checkpoints.encoder import BertEncoder
-from bert_tf.data.batching import Features, with_static_width
+from bert_tf.data.batching import IGNORED, TOKEN_GRIDS, Features, with_static_width
 from bert_tf.data.labelled import Labelled, Streamed, survey
 from bert_tf.errors import InputError
+from bert_tf.modeling.dropout import Dropout
 from bert_tf.tasks.answering import Answerer
-from bert_tf.training import step
+from bert_tf.training.checkpoints import Checkpoints
 from bert_tf.training.epochs import EpochScores, check_metric
 from bert_tf.training.freezing import frozen
-from bert_tf.training.optimizer import RecipeOptimizer
-from bert_tf.training.precision import training_policy
-from bert_tf.training.recipe import Recipe
+from bert_tf.training.model import Plan, SteppedModel
+from bert_tf.training.recipe import Recipe, take_changes
 
 Data = Labelled | Streamed
 
 
-class FittedModel(Answerer, keras.Model):
+class FittedModel(Answerer, SteppedModel):
     """`call` maps tokens to logits and never sees a string."""
 
     # Whether `evaluate` and validation add the metrics of `score`, where Keras's, on logits, cannot tell enough.
     evaluates_answers: ClassVar[bool] = True
+    # Whether a row has a list of targets, some IGNORED, and the loss is the mean over the others.
+    has_token_targets: ClassVar[bool] = False
+    has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
     encoder: BertEncoder
     max_length: Any
-    # Set by Keras.
-    optimizer: Any
-    train_function: Any
-    test_function: Any
-
-    _train_settings: tuple[int, str] = (0, "float32")  # The dropout seed and dtype policy of the last `fit`.
 
     # What a task defines, beside its defaults in `compile`.
 
@@ -54,6 +49,11 @@ class FittedModel(Answerer, keras.Model):
 
     def _review_training(self, batches: tf.data.Dataset) -> None:
         """Warn about a run that went wrong."""
+
+    def with_static_widths(self, features: Features, targets: tf.Tensor) -> tuple[Features, tf.Tensor]:
+        """Pad a batch for XLA."""
+        grids = {name: with_static_width(features[name]) for name in features if name in (*TOKEN_GRIDS, "positions")}
+        return features | grids, with_static_width(targets, IGNORED) if self.has_padded_targets else targets
 
     def _forget_traces(self) -> None:
         self.train_function = self.test_function = None
@@ -82,20 +82,23 @@ class FittedModel(Answerer, keras.Model):
         *,
         validation_batch_size: int | None = None,
         recipe: Recipe | str | Path | None = None,
+        checkpoint_folder: str | Path | None = None,
         **kwargs: Any,
     ) -> keras.callbacks.History:
         """Keras's `fit`, on texts. Any field of `Recipe` may be given by name, such as `learning_rate=3e-5`.
 
         Unless `compile` was given an optimizer, each call is a whole run of the recipe, from warm-up to a rate of 0.
+        With `checkpoint_folder` it saves checkpoints there, and the same call resumes from the newest.
         """
-        recipe = self._resolve_recipe(recipe, {"batch_size": batch_size, "epochs": epochs}, kwargs)
+        kwargs |= {"batch_size": batch_size, "epochs": epochs}
+        changes = take_changes(Recipe, kwargs)
+        base = Recipe.from_file(recipe) if isinstance(recipe, str | Path) else recipe or Recipe()
+        recipe = dataclasses.replace(base, **changes)
         check_metric(
             recipe.keep_best, ("loss", *self.task.metrics), validation_data is not None or validation_split > 0
         )
-        seed = random.randrange(2**31) if recipe.seed is None else recipe.seed
+        seed = self._start(recipe, changes, checkpoint_folder)
         self.max_length = recipe.max_length or self.max_length
-        if not self.compiled:
-            self.compile()
 
         training, validation = self.labelled(x, y, sample_weight), None
         if validation_data is not None:
@@ -116,38 +119,38 @@ class FittedModel(Answerer, keras.Model):
                 callbacks.insert(0, EpochScores(lambda: self.validate(held), recipe.keep_best))
 
         batches = self.token_batches(training, recipe.batch_size, seed if shuffle else None)
+        checksum = None
         if steps_per_epoch is None:
-            epoch_steps, rows, truncated = survey(batches)
-            batches = batches.apply(tf.data.experimental.assert_cardinality(epoch_steps))
+            steps_per_epoch, rows, truncated, checksum = survey(batches)
             if truncated:
                 logging.warning("%d of %d texts are cut to max_length=%d tokens.", truncated, rows, self.max_length)
-        else:
-            epoch_steps, batches = steps_per_epoch, batches.repeat()
-        total_steps = recipe.max_steps or recipe.epochs * epoch_steps
-        if total_steps % epoch_steps:
-            callbacks.append(step.StopAfter(total_steps - initial_epoch * epoch_steps))
+        plan = Plan(
+            recipe.max_steps or recipe.epochs * steps_per_epoch, steps_per_epoch, initial_epoch * steps_per_epoch
+        )
 
         if recipe.lora_rank:
-            self.encoder.add_adapters(recipe.lora_rank, seed)
+            with self.strategy.scope():
+                self.encoder.add_adapters(recipe.lora_rank, seed)
             self._forget_traces()
-        self._train_settings, self.train_function = (seed, training_policy(recipe.precision)), None
-        batches = self._fed(batches)
+        checkpoints = None
+        if checkpoint_folder:
+            own = {"model": self.encoder.origin, "sizes": vars(self.encoder.config), "the data's checksum": checksum}
+            settings = recipe.deciding() | self.task.settings() | own | {"seed": seed, "steps": plan.total_steps}
+            settings["keep_best"] = next((each.keep_best for each in callbacks if isinstance(each, EpochScores)), None)
+            checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings)
         with frozen(self.encoder, recipe.freeze_layers):
-            self._prepare_optimizer(recipe, total_steps, first_step=initial_epoch * epoch_steps)
-            history = keras.Model.fit(
-                self,
-                batches,
-                epochs=math.ceil(total_steps / epoch_steps),
+            history = self._run(
+                lambda step: self._fed(batches.repeat().skip(step - plan.first_step)),
+                recipe,
+                plan,
+                checkpoints,
+                callbacks,
                 verbose=verbose,
-                callbacks=callbacks,
                 validation_data=validation_data,
-                shuffle=False,
                 class_weight=None if class_weight is None else self._weights_by_target(class_weight),
-                initial_epoch=initial_epoch,
-                steps_per_epoch=steps_per_epoch,
                 **kwargs,
             )
-        self._review_training(batches)
+        self._review_training(self._fed(batches))
         return history
 
     def evaluate(
@@ -177,47 +180,44 @@ class FittedModel(Answerer, keras.Model):
     def predict_on_batch(self, x: Any) -> Any:
         return self._answer(self.task.columns(x))
 
-    def train_step(self, data: Any) -> step.Logs:
-        return step.train_step(self, data, *self._train_settings)
-
-    def make_train_function(self, force: bool = False) -> None:
-        if force or self.train_function is None:
-            self.train_function = step.step_function(self, self.train_step)
-
-    def make_test_function(self, force: bool = False) -> None:
-        if force or self.test_function is None:
-            self.test_function = step.step_function(self, self.test_step)
-
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None:
             self.optimizer.build(self.trainable_weights)
 
+    # For the step.
+
+    def loss_totals(self, batch: tuple[Any, ...]) -> tf.Tensor:
+        if self.has_token_targets:
+            return tf.reduce_sum(tf.cast(batch[1] != IGNORED, tf.float32))
+        return tf.cast(tf.shape(batch[1])[0], tf.float32)
+
+    def loss_share(
+        self, part: tuple[Any, ...], real: tf.Tensor | None, totals: tf.Tensor, dropout: Dropout
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        features, targets, weights = keras.utils.unpack_x_y_sample_weight(part)
+        outputs = self.forward(lambda: self(features, training=dropout.in_training, dropout=dropout), dropout)
+        if real is None:
+            return self.compute_loss(features, targets, outputs, weights), outputs
+        weights = real if weights is None else tf.cast(weights, tf.float32) * real
+        loss = self.compute_loss(features, targets, outputs, weights)
+        if (reduction := getattr(self.loss, "reduction", "mean")) == "sum":
+            return loss, outputs
+        if reduction not in ("mean", "sum_over_batch_size"):
+            raise InputError(f'a loss with reduction="{reduction}" cannot be shared among replicas or micro-batches')
+        # Keras has divided it by the number of replicas, as if their shares were equal.
+        share = tf.math.divide_no_nan(self.loss_totals(part), totals) * self.strategy.num_replicas_in_sync
+        return loss * share, outputs
+
+    def record(self, part: tuple[Any, ...], outputs: tf.Tensor) -> None:
+        _, targets, weights = keras.utils.unpack_x_y_sample_weight(part)
+        self.update_metrics(targets, outputs, weights)
+
     def _fed(self, batches: tf.data.Dataset) -> tf.data.Dataset:
-        def for_call(features: Features, *rest: tf.Tensor) -> tuple[Any, ...]:
+        def for_call(features: Features, targets: tf.Tensor, *weights: tf.Tensor) -> tuple[Any, ...]:
             features = {name: values for name, values in features.items() if name != "truncated"}
-            return (with_static_width(features) if self.jit_compile else features, *rest)
+            if self.needs_static_shapes:
+                features, targets = self.with_static_widths(features, targets)
+            return (features, targets, *weights)
 
         return batches.map(for_call).prefetch(2)
-
-    def _has_own_optimizer(self) -> bool:
-        return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
-
-    def _resolve_recipe(
-        self, recipe: Recipe | str | Path | None, named: dict[str, Any], kwargs: dict[str, Any]
-    ) -> Recipe:
-        """Apply the recipe's fields that were given by name, taking them out of `kwargs`."""
-        named |= {field.name: kwargs.pop(field.name) for field in dataclasses.fields(Recipe) if field.name in kwargs}
-        changes = {name: value for name, value in named.items() if value is not None}
-        if self._has_own_optimizer():
-            for name in changes.keys() & {"learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}:
-                raise InputError(f"{name} belongs to the recipe's optimizer, but compile() was given another")
-        base = Recipe.from_file(recipe) if isinstance(recipe, str | Path) else recipe or Recipe()
-        return dataclasses.replace(base, **changes)
-
-    def _prepare_optimizer(self, recipe: Recipe, total_steps: int, first_step: int) -> None:
-        if not self._has_own_optimizer():
-            self.optimizer = RecipeOptimizer(recipe, total_steps)
-            self.optimizer.iterations.assign(first_step)
-        if not self.optimizer.built:
-            self.optimizer.build(self.trainable_weights)

@@ -4,6 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
+from bert_tf.data import ragged
 from bert_tf.data.batching import TOKEN_GRIDS, Features
 from bert_tf.data.texts import check_pairs
 from bert_tf.modeling.dropout import Dropout
@@ -23,8 +24,10 @@ class PooledModel(TaskModel):
 
     def _logits(self, inputs: Features, dropout: Dropout) -> tf.Tensor:
         tokens = {name: inputs[name] for name in TOKEN_GRIDS if name in inputs}
-        first_column = tf.zeros_like(inputs["token_ids"][:, :1])
-        pooled = self.encoder({**tokens, "positions": first_column}, dropout=dropout)["pooled_output"]
+        column = tf.zeros_like(inputs["token_ids"][:, :1])
+        if self.encoder.config.is_decoder:  # Only its last token has seen the whole text.
+            column = tf.maximum(ragged.count_true(tf.cast(inputs["padding_mask"], tf.bool))[:, None] - 1, 0)
+        pooled = self.encoder({**tokens, "positions": column}, dropout=dropout)["pooled_output"]
         return tf.cast(self.classifier(self._classifier_dropout(pooled, dropout)), tf.float32)
 
 

@@ -100,6 +100,7 @@ class QuestionAnswerer(TaskModel):
 
     task_type = QuestionAnswering
     transformers_head = "ForQuestionAnswering"
+    has_token_targets = True
 
     @classmethod
     def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -126,6 +126,7 @@ class TokenTagger(LabelModel):
 
     task_type = Tagging
     transformers_head = "ForTokenClassification"
+    has_token_targets = has_padded_targets = True
     description = "tagging"
 
     def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:

@@ -140,6 +140,14 @@ class TaskModel(FittedModel):
         pooler = self.encoder.pooler if self.uses_pooler else None
         return {**self._head_weights(), **names.layer_weights(names.POOLER, pooler)}
 
+    def named_weights(self) -> dict[str, keras.Variable]:
+        named = {**names.encoder_weights(self.encoder), **self._head_weights()}
+        for name, layer in names.block_layers(self.encoder).items():
+            if adapter := getattr(layer, "adapter", None):
+                named |= {f"{name}.lora.{weight.name}": weight for weight in adapter.weights}
+        known = set(map(id, named.values()))
+        return named | {weight.name: weight for weight in self.weights if id(weight) not in known}
+
     # Running.
 
     @property
@@ -181,15 +189,13 @@ class TaskModel(FittedModel):
         """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read. Adapters are merged."""
         with lora.merged(self.encoder.dense_layers()):
             tensors = stored_tensors(names.encoder_weights(self.encoder), self.encoder.config.model_type)
-        write_folder(Path(folder), tensors | self._stored_head(), self.tokenizer, self._descriptions(), self.settings())
+        write_folder(folder, tensors | self._stored_head(), self.tokenizer, self._descriptions(), self.settings())
 
     def save_adapter(self, folder: str | Path) -> None:
         """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""
         tensors, config, fingerprint = adapters.describe_adapter(self.encoder, self.encoder.origin, self._stored_head())
         descriptions = self._descriptions() | {adapters.CONFIG_FILE: config}
-        write_folder(
-            Path(folder), tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint}
-        )
+        write_folder(folder, tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint})
 
     def export(self, base_path: str | Path) -> Path:
         """Write a checked SavedModel as the next version under `base_path`, and return its folder."""

@@ -1,14 +1,16 @@
 """BERT's input format: `[CLS] text [SEP]`, or `[CLS] text [SEP] text_pair [SEP]`."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import tensorflow as tf
 
+from bert_tf import storage
 from bert_tf.checkpoints.hub import locate
-from bert_tf.checkpoints.vocabulary import TokenizerConfig, read_vocabulary
+from bert_tf.checkpoints.vocabulary import TokenizerConfig, read_vocabulary, write_tokens, write_vocabulary
 from bert_tf.data import ragged
 from bert_tf.errors import InputError
 from bert_tf.tokenization.characters import character_table
@@ -43,9 +45,20 @@ class Tokenizer:
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | Path) -> Self:
-        """Read the vocabulary and settings of a Hub model or a folder."""
-        vocabulary, config = read_vocabulary(locate(name_or_folder, weights=False))
+        """Read the vocabulary and settings of a Hub model or a folder, or a file with a token on each line."""
+        file = Path(name_or_folder).expanduser()
+        place = (file.parent, file.name) if file.is_file() else (locate(name_or_folder, weights=False),)
+        vocabulary, config = read_vocabulary(*place)
         return cls(vocabulary, **dataclasses.asdict(config))
+
+    def save_pretrained(self, path: str | Path) -> None:
+        """Write `vocab.txt` and `tokenizer_config.json` to a folder; or the tokens alone to a `.txt` file."""
+        folder, name = os.path.split(path) if str(path).endswith(".txt") else (path, "")
+        with storage.published(folder or ".", last=name or "vocab.txt") as local:
+            if name:
+                write_tokens(local / name, self.vocabulary)
+            else:
+                write_vocabulary(local, self.vocabulary, self.config)
 
     def get_config(self) -> dict[str, Any]:
         return {"vocabulary": list(self.vocabulary), **dataclasses.asdict(self.config)}

@@ -17,28 +17,37 @@ class EpochScores(keras.callbacks.Callback):
 
     def __init__(self, score: Callable[[], dict[str, Any]], keep_best: str | None = None) -> None:
         super().__init__()
-        self._score, self._keep_best = score, keep_best
+        self._score, self.keep_best = score, keep_best
         self.scores: dict[str, Any] = {}  # Of the weights that the model ends with.
         self.epoch = 0
-        self._best, self._best_weights = -math.inf, None
+        self._best: float | None = None
+        self._best_weights: dict[str, Any] = {}
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not math.isfinite(logs["loss"]):
-            return
         scores = self._score()
         logs.update({f"val_{name}": value for name, value in scores.items() if isinstance(value, float)})
-        if self._keep_best:
-            value = logs[f"val_{self._keep_best}"] * (-1 if self._keep_best in _LOWER_IS_BETTER else 1)
-            if not value > self._best:
+        if self.keep_best:
+            value = logs[f"val_{self.keep_best}"] * (-1 if self.keep_best in _LOWER_IS_BETTER else 1)
+            if not value > (-math.inf if self._best is None else self._best):
                 return
-            self._best, self._best_weights = value, self.model.get_weights()
+            self._best = value
+            self._best_weights = {name: weight.numpy() for name, weight in self.model.named_weights().items()}
         self.scores, self.epoch = scores, epoch + 1
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._best_weights is not None:
-            logging.info("Keeping epoch %d, which had the best %s.", self.epoch, self._keep_best)
-            self.model.set_weights(self._best_weights)
-            self._best_weights = None
+        if self._best_weights:
+            logging.info("Keeping epoch %d, which had the best %s.", self.epoch, self.keep_best)
+            for name, weight in self.model.named_weights().items():
+                weight.assign(self._best_weights.pop(name))
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """For a checkpoint: JSON values, and the best weights."""
+        return {"scores": self.scores, "epoch": self.epoch, "best": self._best}, self._best_weights
+
+    def restore(self, notes: dict[str, Any], best_weights: dict[str, Any]) -> None:
+        if notes:
+            self.scores, self.epoch, self._best = notes["scores"], notes["epoch"], notes["best"]
+            self._best_weights = best_weights
 
 
 def check_metric(keep_best: str | None, metrics: tuple[str, ...], has_dev: bool) -> None:

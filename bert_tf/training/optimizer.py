@@ -1,14 +1,15 @@
-"""BERT's optimizer: AdamW with global clipping, under a linear warm-up and decay."""
+"""BERT's optimizer: AdamW or LAMB with global clipping, under a linear warm-up and decay."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from bert_tf.training.recipe import Recipe
+from bert_tf.training.recipe import StepRecipe
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-6
+_FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
 
 
 class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
@@ -25,9 +26,13 @@ class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
 
 
 class RecipeOptimizer(keras.optimizers.Optimizer):
-    """Keras's AdamW, on TensorFlow's fused Adam kernel, decaying only matrices: no bias and no norm."""
+    """Only matrices decay: no bias and no norm.
 
-    def __init__(self, recipe: Recipe, total_steps: int) -> None:
+    It takes gradients that are summed over the replicas, and each replica updates its own copy of the variables. That
+    needs no exchange between them, so XLA can compile it under any strategy.
+    """
+
+    def __init__(self, recipe: StepRecipe, total_steps: int) -> None:
         warmup_steps = round(recipe.warmup_fraction * total_steps)
         super().__init__(WarmupLinearDecay(recipe.learning_rate, warmup_steps, total_steps), name="recipe_optimizer")
         self.recipe = recipe
@@ -36,27 +41,76 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
         if not self.built:
             super().build(variables)
             self.momentums, self.velocities = self.add_optimizer_variables(variables, ["momentum", "velocity"])
+            self.updates = self.add_variable((), name="updates", dtype="int64")  # Steps that did not overflow.
+            self.loss_scale = self.add_variable((), keras.initializers.Constant(_FIRST_LOSS_SCALE), name="loss_scale")
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[keras.Variable] | None = None) -> None:
-        # An embedding's sparse gradient repeats rows, so its norm is only right once it is dense.
-        dense = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in grads]
-        step = tf.cast(self.iterations + 1, tf.float32)
-        self._powers = {"beta1_power": _BETA_1**step, "beta2_power": _BETA_2**step}
-        super().apply(tf.clip_by_global_norm(dense, self.recipe.clip_norm)[0], trainable_variables)
-        del self._powers
+    def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
+        return loss * self.loss_scale if self.recipe.precision == "float16" else loss
 
-    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        self.build(trainable_variables)
+        gradients, is_scaled = list(map(tf.convert_to_tensor, grads)), self.recipe.precision == "float16"
+        scale = tf.convert_to_tensor(self.loss_scale) if is_scaled else 1.0
+        norm = tf.linalg.global_norm(gradients) / scale
+        factor = self.recipe.clip_norm / tf.maximum(norm, self.recipe.clip_norm) / scale
+
+        def update() -> tf.Tensor:
+            rate, count = self.learning_rate, tf.convert_to_tensor(self.updates) + 1
+            powers = _BETA_1 ** tf.cast(count, tf.float32), _BETA_2 ** tf.cast(count, tf.float32)
+            rule = self._lamb if self.recipe.optimizer == "lamb" else self._adamw
+            for gradient, variable in zip(gradients, trainable_variables, strict=True):
+                index = self._get_variable_index(variable)
+                rule(variable, self.momentums[index], self.velocities[index], gradient * factor, rate, powers)
+            _assign(self.updates, count)
+            return tf.where(count % _STEPS_TO_DOUBLE == 0, 2.0, 1.0)
+
+        if is_scaled:
+            _assign(self.loss_scale, scale * tf.cond(tf.math.is_finite(norm), update, lambda: 0.5))
+        else:
+            update()
+        _assign(self.iterations, self.iterations + 1)
+
+    def _adamw(self, variable: Any, momentum: Any, velocity: Any, gradient: Any, rate: Any, powers: Any) -> None:
         if len(variable.shape) > 1 and self.recipe.weight_decay:
-            variable.assign(variable * (1 - learning_rate * self.recipe.weight_decay), read_value=False)
-        index = self._get_variable_index(variable)
+            _assign(variable, variable * (1 - rate * self.recipe.weight_decay))
         tf.raw_ops.ResourceApplyAdam(
-            var=variable.handle,
-            m=self.momentums[index].handle,
-            v=self.velocities[index].handle,
+            var=variable.value.handle,
+            m=momentum.value.handle,
+            v=velocity.value.handle,
             grad=gradient,
-            lr=learning_rate,
+            lr=rate,
             beta1=_BETA_1,
             beta2=_BETA_2,
             epsilon=_EPSILON,
-            **self._powers,
+            beta1_power=powers[0],
+            beta2_power=powers[1],
         )
+
+    def _lamb(self, variable: Any, momentum: Any, velocity: Any, gradient: Any, rate: Any, powers: Any) -> None:
+        """You et al. 2020: a matrix moves along Adam's direction, by the rate times its own norm."""
+        mean = _BETA_1 * momentum + (1 - _BETA_1) * gradient
+        square = _BETA_2 * velocity + (1 - _BETA_2) * tf.square(gradient)
+        direction = mean / (1 - powers[0]) / (tf.sqrt(square / (1 - powers[1])) + _EPSILON)
+        if len(variable.shape) > 1:
+            direction += self.recipe.weight_decay * variable
+            size, step_size = tf.norm(variable), tf.norm(direction)
+            rate *= tf.where((size > 0) & (step_size > 0), size / step_size, 1.0)
+        for target, value in ((momentum, mean), (velocity, square), (variable, variable - rate * direction)):
+            _assign(target, value)
+
+
+def named_state(optimizer: Any, weights: Mapping[str, keras.Variable]) -> dict[str, keras.Variable]:
+    """An optimizer's variables, for a checkpoint. Those of a caller's own optimizer go by their order."""
+    if not isinstance(optimizer, RecipeOptimizer):
+        return {f"optimizer/{index}": variable for index, variable in enumerate(optimizer.variables)}
+    state = {f"optimizer/{name}": getattr(optimizer, name) for name in ("iterations", "updates", "loss_scale")}
+    names = {id(weight): name for name, weight in weights.items()}
+    moments = zip(optimizer._trainable_variables, optimizer.momentums, optimizer.velocities, strict=True)
+    for weight, momentum, velocity in moments:
+        state |= {f"momentum/{names[id(weight)]}": momentum, f"velocity/{names[id(weight)]}": velocity}
+    return state
+
+
+def _assign(variable: keras.Variable, value: tf.Tensor) -> None:
+    """To this replica's copy alone."""
+    tf.raw_ops.AssignVariableOp(resource=variable.value.handle, value=value)

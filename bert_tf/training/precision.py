@@ -8,14 +8,16 @@ import keras
 import tensorflow as tf
 
 from bert_tf.modeling.layers import set_policy
+from bert_tf.training.strategies import is_tpu
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
-def training_policy(precision: str) -> str:
+def training_policy(precision: str, strategy: tf.distribute.Strategy | None = None) -> str:
     """Return the Keras dtype policy for a recipe's `precision`."""
-    mixed = has_fast_bfloat16() if precision == "auto" else precision == "bfloat16"
-    return "mixed_bfloat16" if mixed else "float32"
+    if precision == "auto":
+        precision = "bfloat16" if is_tpu(strategy) or has_fast_bfloat16() else "float32"
+    return precision if precision == "float32" else f"mixed_{precision}"
 
 
 def has_fast_bfloat16() -> bool:

@@ -1,50 +1,88 @@
-"""The settings of a fine-tuning run."""
+"""The settings of a training run."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from bert_tf.errors import InputError, listing
 from bert_tf.settings import read_settings
 
-PRECISIONS = ("auto", "float32", "bfloat16")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
+OPTIMIZERS = ("adamw", "lamb")
+STRATEGIES = ("one_device", "mirrored", "multi_worker", "tpu")
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """The defaults are those of the BERT paper and its code.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepRecipe:
+    """What fine-tuning and pretraining share."""
 
-    >>> bert_tf.Recipe.from_file("banking77").epochs
-    5
-    """
-
-    epochs: int = 3
-    max_steps: int | None = None  # When set, this many steps are taken, whatever `epochs` says.
-    batch_size: int = 32
+    max_steps: int | None = None
+    batch_size: int = 32  # Rows in an update, over all replicas and micro-batches.
+    accumulation_steps: int = 1  # A replica takes its rows in this many micro-batches, to save memory.
+    optimizer: str = "adamw"
     learning_rate: float = 5e-5
     warmup_fraction: float = 0.1
     weight_decay: float = 0.01
     clip_norm: float = 1.0
     max_length: int | None = None  # None keeps the model's.
     precision: str = "auto"  # Of the train step. "auto" is bfloat16 where the hardware has it.
+    xla: bool | None = None  # None follows `compile`, which turns it on for GPUs and TPUs.
     seed: int | None = None  # None draws one from the state that `keras.utils.set_random_seed` sets.
+    checkpoint_steps: int = 500
+
+    def __post_init__(self) -> None:
+        self._positive("max_steps", "batch_size", "accumulation_steps", "learning_rate", "clip_norm", "max_length")
+        self._positive("checkpoint_steps")
+        self._at_most(warmup_fraction=1, weight_decay=1, seed=2**31 - 1, accumulation_steps=self.batch_size)
+        self._one_of(precision=PRECISIONS, optimizer=OPTIMIZERS)
+
+    def deciding(self) -> dict[str, Any]:
+        """The settings on which the trained weights depend."""
+        return {name: value for name, value in vars(self).items() if name not in ("checkpoint_steps", "xla")}
+
+    def _positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise InputError(f"{name} must be positive, not {value}")
+
+    def _at_most(self, **limits: float) -> None:
+        for name, highest in limits.items():
+            if (value := getattr(self, name)) is not None and not 0 <= value <= highest:
+                raise InputError(f"{name} must be from 0 to {highest}, not {value}")
+
+    def _one_of(self, **choices: Sequence[str]) -> None:
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) is not None and value not in allowed:
+                raise InputError(f'{name} "{value}" is not one of: {listing(allowed)}')
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(StepRecipe):
+    """For fine-tuning. The defaults are those of the BERT paper and its code.
+
+    >>> bert_tf.Recipe.from_file("banking77").epochs
+    5
+    """
+
+    epochs: int = 3  # Unless `max_steps` is set.
     keep_best: str | None = None  # A metric. The epoch that scores best on the dev data is kept, not the last.
     freeze_layers: int = 0  # The lowest blocks, and with them the embeddings.
     lora_rank: int = 0  # If not 0, only adapters of this rank, the pooler and the head are trained.
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "max_steps", "batch_size", "learning_rate", "clip_norm", "max_length"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise InputError(f"{name} must be positive, not {value}")
-        limits = {"warmup_fraction": 1, "weight_decay": 1, "seed": 2**31 - 1, "freeze_layers": 1000, "lora_rank": 1024}
-        for name, highest in limits.items():
-            if (value := getattr(self, name)) is not None and not 0 <= value <= highest:
-                raise InputError(f"{name} must be from 0 to {highest}, not {value}")
-        if self.precision not in PRECISIONS:
-            raise InputError(f'precision "{self.precision}" is not one of: {listing(PRECISIONS)}')
+        super().__post_init__()
+        self._positive("epochs")
+        self._at_most(freeze_layers=1000, lora_rank=1024)
 
     @classmethod
     def from_file(cls, name_or_file: str | Path) -> Self:
         """Read a TOML file of these fields, or a shipped recipe by name."""
         return read_settings(cls, "recipes", name_or_file)
+
+
+def take_changes(kind: type[StepRecipe], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Take the recipe's fields out of a call's keyword arguments. None leaves a field as it is."""
+    given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(kind)}
+    return {name: value for name, value in given.items() if value is not None}

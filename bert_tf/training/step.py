@@ -1,4 +1,4 @@
-"""The train step, and the function through which Keras's `fit` and `evaluate` run a step."""
+"""One step on a whole batch, dealt out to replicas and micro-batches. However it is dealt, the update is the same."""
 
 import itertools
 from collections.abc import Callable
@@ -7,61 +7,136 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bert_tf.errors import InputError
 from bert_tf.modeling.dropout import Dropout
-from bert_tf.training.precision import computing_in
+from bert_tf.training.keras_internals import apply_summed
+from bert_tf.training.optimizer import RecipeOptimizer
+from bert_tf.training.strategies import is_tpu
 
 Logs = dict[str, tf.Tensor]
 
 
-def train_step(model: keras.Model, batch: Any, seed: int, policy: str) -> Logs:
-    features, targets, weights = keras.utils.unpack_x_y_sample_weight(batch)
-    dropout = Dropout(tf.stack([seed, tf.cast(model.optimizer.iterations, tf.int32)]))
-    with tf.GradientTape() as tape:
-        with computing_in(model, policy):
-            outputs = model(features, training=True, dropout=dropout)
-        loss = model.compute_loss(features, targets, outputs, weights)
-        scaled_loss = model.optimizer.scale_loss(loss)
-    model.optimizer.apply(tape.gradient(scaled_loss, model.trainable_weights), model.trainable_weights)
+def whole_step(model: Any, batch: tuple[Any, ...], training: bool) -> Logs:
+    """`model` is a `SteppedModel`."""
+    strategy, settings = model.strategy, model.step_settings
+    replicas, parts = strategy.num_replicas_in_sync, settings.accumulation_steps
+    rows, totals = _row_count(batch), model.loss_totals(batch)
+    share = -(-rows // (replicas * parts)) * parts
 
-    loss_tracker = next(metric for metric in model.metrics if metric.name == "loss")
-    loss_tracker.update_state(loss, sample_weight=tf.shape(outputs)[0])
-    return model.compute_metrics(features, targets, outputs, weights)
+    def for_replica(context: Any) -> tuple[Any, Any]:
+        if replicas * parts == 1:
+            return batch, None
+        # Where the rows do not divide evenly, the last is repeated, with a weight of 0.
+        numbers = context.replica_id_in_sync_group * share + tf.range(share)
+        return model.take_rows(batch, tf.minimum(numbers, rows - 1)), tf.cast(numbers < rows, tf.float32)
+
+    def on_replica(shard: tuple[Any, ...], real: tf.Tensor | None, totals: Any) -> None:
+        # XLA cannot compile the exchange between mirrored replicas, so there it gets the work on either side.
+        compiled = _under_xla(model.jit_compile and replicas > 1 and not is_tpu(strategy))
+        loss, outputs, gradients = compiled(lambda *given: _accumulate(model, training, *given))(shard, real, totals)
+        if training:
+            if replicas > 1:
+                gradients = tf.distribute.get_replica_context().all_reduce("sum", gradients)
+            if isinstance(model.optimizer, RecipeOptimizer):
+                compiled(lambda summed: model.optimizer.apply(summed, model.trainable_weights))(gradients)
+            else:
+                apply_summed(model.optimizer, gradients, model.trainable_weights)
+        model.track_loss(loss * replicas, tf.cast(rows, tf.float32) / replicas)
+        features, *labelled = shard
+        if real is not None and not (isinstance(rows, int) and rows == share * replicas):
+            count = tf.cast(tf.reduce_sum(real), tf.int32)
+            outputs, labelled = tf.nest.map_structure(lambda values: values[:count], (outputs, labelled))
+        model.record((features, *labelled), outputs)
+
+    if replicas == 1 and not is_tpu(strategy):
+        dealt = for_replica(tf.distribute.experimental.ValueContext())
+    else:
+        dealt = strategy.experimental_distribute_values_from_function(for_replica)
+    strategy.run(on_replica, (*dealt, totals))
+    return model.get_metrics_result()
 
 
-def step_function(model: keras.Model, step: Callable[[Any], Logs]) -> Callable[[Any], Logs]:
-    """Return a function that runs `step` on the next batches of an iterator.
+def _accumulate(model: Any, training: bool, shard: Any, real: Any, totals: Any) -> tuple[tf.Tensor, Any, list[Any]]:
+    """A replica's share of the loss, its outputs, and its share of the gradients."""
+    settings = model.step_settings
+    parts, weights = settings.accumulation_steps, model.trainable_weights if training else []
 
-    It is traced once, from the data set's spec. Keras's own traces again for each of the first few batch
-    shapes, which costs BERT-Base several seconds each time.
+    def micro_batch(number: Any, batch: Any, real: Any) -> tuple[tf.Tensor, Any, list[Any]]:
+        if not training:
+            loss, outputs = model.loss_share(batch, real, totals, Dropout())
+            return loss, outputs, []
+        dropout = Dropout(tf.stack([settings.seed, tf.cast(model.optimizer.iterations, tf.int32) * parts + number]))
+        with tf.GradientTape() as tape:
+            loss, outputs = model.loss_share(batch, real, totals, dropout)
+            scaled = model.optimizer.scale_loss(loss)
+        # An embedding's sparse gradient repeats rows, so its norm is only right once it is dense.
+        gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
+        return loss, outputs, list(map(tf.convert_to_tensor, gradients))
+
+    if parts == 1:
+        return micro_batch(0, shard, real)
+    size = _row_count(shard) // parts
+
+    def add_part(number: tf.Tensor, sums: list[tf.Tensor], arrays: Any) -> tuple[Any, ...]:
+        rows = number * size + tf.range(size)
+        loss, outputs, gradients = micro_batch(number, model.take_rows(shard, rows), tf.gather(real, rows))
+        sums = [total + part for total, part in zip(sums, [loss, *gradients], strict=True)]
+        return number + 1, sums, tf.nest.map_structure(lambda array, part: array.write(number, part), arrays, outputs)
+
+    arrays = tf.nest.map_structure(lambda _: tf.TensorArray(tf.float32, parts), model.output_structure(shard))
+    start = (0, [tf.zeros([]), *(tf.zeros(weight.shape) for weight in weights)], arrays)
+    _, sums, arrays = tf.while_loop(lambda number, *_: number < parts, add_part, start, parallel_iterations=1)
+    return sums[0], tf.nest.map_structure(lambda array: _joined(array.stack()), arrays), sums[1:]
+
+
+def _joined(parts: tf.Tensor) -> tf.Tensor:
+    return keras.ops.reshape(parts, [-1, *keras.ops.shape(parts)[2:]])
+
+
+def _row_count(batch: tuple[Any, ...]) -> Any:
+    """An int if it is known while tracing."""
+    return keras.ops.shape(tf.nest.flatten(batch[1])[0])[0]
+
+
+def _under_xla(wanted: bool) -> Callable[[Any], Any]:
+    return tf.function(jit_compile=True, autograph=False) if wanted else lambda function: function
+
+
+class StepFunction:
+    """Runs a model's `train_step` or `test_step` on the next batches of an iterator.
+
+    It is traced once, from the data set's spec, or for XLA once for each shape. Keras's own traces again for each of
+    the first few shapes, which costs BERT-Base several seconds each time.
     """
-    if (replicas := model.distribute_strategy.num_replicas_in_sync) > 1:
-        raise InputError(f"the model was made under a strategy with {replicas} replicas; only one is supported")
 
-    functions: dict[str, Callable[[Any], Logs]] = {}
+    def __init__(self, model: Any, step: Callable[[Any], Logs]) -> None:
+        self._model, self._step = model, step
+        self._traces: dict[str, Callable[[Any], Logs]] = {}
 
-    def run(iterator: Any) -> Logs:
+    def __call__(self, iterator: Any, steps: int | None = None) -> Logs:
         # `train_on_batch` and `test_on_batch` pass a plain generator, which has no spec.
-        signature = [iterator.element_spec] if hasattr(iterator, "element_spec") else None
-        if (key := repr(signature)) not in functions:
-            traced = tf.function(step, signature, jit_compile=model.jit_compile, autograph=False)
-            functions[key] = step if model.run_eagerly else traced.get_concrete_function() if signature else traced
-        logs = [functions[key](batch) for batch in itertools.islice(iterator, model.steps_per_execution)]
+        spec = getattr(iterator, "element_spec", None)
+        logs = [self.run(batch, spec) for batch in itertools.islice(iterator, steps or self._model.steps_per_execution)]
         if not logs:
             raise StopIteration
         return logs[-1]
 
-    return run
+    def run(self, batch: tuple[Any, ...], spec: Any = None) -> Logs:
+        model = self._model
+        if spec is None or model.needs_static_shapes:
+            batch = tf.nest.map_structure(tf.convert_to_tensor, tuple(part for part in batch if part is not None))
+            spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, batch)
+        if (key := repr(spec)) not in self._traces:
+            self._traces[key] = self._trace(batch, spec)
+        with model.strategy.scope():
+            return self._traces[key](batch)
 
-
-class StopAfter(keras.callbacks.Callback):
-    """Ends `fit` in the middle of an epoch, after this many steps."""
-
-    def __init__(self, steps: int) -> None:
-        super().__init__()
-        self.steps_left = steps
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.steps_left -= self.model.steps_per_execution
-        if self.steps_left <= 0:
-            self.model.stop_training = True
+    def _trace(self, batch: tuple[Any, ...], spec: Any) -> Callable[[Any], Logs]:
+        model, strategy = self._model, self._model.strategy
+        is_alone = strategy.num_replicas_in_sync == 1 and not is_tpu(strategy)
+        if not is_alone:
+            model.build_metrics(batch)
+        if model.run_eagerly:
+            return self._step
+        function = tf.function(self._step, [spec], jit_compile=model.jit_compile and is_alone, autograph=False)
+        with strategy.scope():
+            return function.get_concrete_function()

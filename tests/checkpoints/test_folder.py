@@ -136,7 +136,7 @@ def test_a_checkpoint_without_a_pooler_gets_one_only_with_a_new_head(copy, caplo
         ("config.json", {"model_type": "roberta"}, 'model_type "roberta" is not supported'),
         ("config.json", {"hidden_act": "swish"}, 'hidden_act "swish" is not supported'),
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type='relative_key'"),
-        ("config.json", {"is_decoder": True}, "is_decoder=True"),
+        ("config.json", {"add_cross_attention": True}, "add_cross_attention=True"),
         ("config.json", {"num_hidden_layers": 1}, r"no place for: encoder\.layer\.1"),
         ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
         ("tokenizer_config.json", {"added_tokens_decoder": {"30522": {"content": "<url>"}}}, "added tokens.*<url>"),

@@ -57,3 +57,18 @@ def test_a_bad_recipe_file_is_refused_with_its_cause(tmp_path, content, message)
     (tmp_path / "recipe.toml").write_text(content)
     with pytest.raises(bert_tf.InputError, match=rf"recipe\.toml.*{message}"):
         bert_tf.Recipe.from_file(tmp_path / "recipe.toml")
+
+
+def test_lamb_matches_keras_on_matrices_and_adam_on_vectors():
+    random = np.random.default_rng(0)
+    start = [random.normal(size=shape).astype("float32") for shape in ((6, 4), (4,))]
+    ours, theirs = ([keras.Variable(values) for values in start] for _ in range(2))
+    recipe = bert_tf.Recipe(optimizer="lamb", learning_rate=0.1, weight_decay=0, clip_norm=1e6)
+    optimizer, schedule = RecipeOptimizer(recipe, total_steps=10), WarmupLinearDecay(0.1, 1, 10)
+    references = [kind(schedule, epsilon=1e-6) for kind in (keras.optimizers.Lamb, keras.optimizers.Adam)]
+    for _ in range(3):
+        optimizer.apply(gradients := [tf.constant(100 * random.normal(size=x.shape), "float32") for x in start], ours)
+        for reference, gradient, variable in zip(references, gradients, theirs, strict=True):
+            reference.apply([gradient], [variable])
+    for found, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-4)

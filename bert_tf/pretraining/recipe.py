@@ -1,0 +1,94 @@
+"""The settings of a pretraining run."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from bert_tf.errors import InputError, listing
+from bert_tf.settings import read_settings, shipped_names
+from bert_tf.training.recipe import StepRecipe, take_changes
+
+OBJECTIVES = ("masked", "left_to_right", "replaced")
+SENTENCE_TASKS = ("next", "order", "none")
+MASK_UNITS = ("token", "word", "span")
+_SHORTEST_ROW = 8
+
+
+class Phase(NamedTuple):
+    steps: range
+    length: int
+    batch_size: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainingRecipe(StepRecipe):
+    """The defaults are those of the BERT paper's appendix A.2.
+
+    >>> bert_tf.PretrainingRecipe.from_file("large").size
+    'large'
+    """
+
+    size: str = "base"  # Of a new model: a shipped size, or a TOML file of `BertConfig`'s fields.
+    vocab_size: int = 30522  # Of a vocabulary that the run has to learn.
+    objective: str = "masked"  # "replaced" is ELECTRA's.
+    sentence_task: str | None = None  # None is "next" with the masked objective, and "none" with the others.
+    mask_unit: str = "token"
+    mask_share: float = 0.15
+    max_steps: int = 1_000_000
+    batch_size: int = 256  # Rows of `short_length`.
+    learning_rate: float = 1e-4
+    warmup_fraction: float = 0.01
+    short_length: int = 128
+    max_length: int = 512
+    long_fraction: float = 0.1  # The share of steps, at the end, whose rows have `max_length`.
+    long_batch_size: int | None = None  # None keeps the tokens in a batch, and so the memory, about the same.
+    evaluation_steps: int | None = None  # Held-out text is scored this often. None is ten times in the run.
+    checkpoint_steps: int = 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("mask_share", "long_batch_size", "evaluation_steps", "vocab_size")
+        self._at_most(mask_share=1, long_fraction=1)
+        self._one_of(objective=OBJECTIVES, sentence_task=SENTENCE_TASKS, mask_unit=MASK_UNITS)
+        if min(self.short_length, self.max_length) < _SHORTEST_ROW:
+            raise InputError(f"short_length and max_length must be {_SHORTEST_ROW} or more")
+        if self.objective != "masked" and self.pair_task != "none":
+            raise InputError(f'the objective "{self.objective}" has no sentence_task')
+
+    @classmethod
+    def from_file(cls, name_or_file: str | Path) -> Self:
+        """Read a TOML file of these fields, or a shipped recipe by name. A size's name is `laptop` at that size."""
+        if str(name_or_file) in shipped_names("sizes") - shipped_names("pretraining"):
+            return dataclasses.replace(cls.from_file("laptop"), size=str(name_or_file))
+        return read_settings(cls, "pretraining", name_or_file)
+
+    @property
+    def pair_task(self) -> str:
+        return self.sentence_task or ("next" if self.objective == "masked" else "none")
+
+    def phases(self) -> list[Phase]:
+        """Those that have steps."""
+        short, switch = min(self.short_length, self.max_length), round(self.max_steps * (1 - self.long_fraction))
+        if short == self.max_length:
+            return [Phase(range(self.max_steps), short, self.batch_size)]
+        long_rows = self.long_batch_size or max(self.batch_size * short // self.max_length, 1)
+        both = (
+            Phase(range(switch), short, self.batch_size),
+            Phase(range(switch, self.max_steps), self.max_length, long_rows),
+        )
+        return [phase for phase in both if phase.steps]
+
+    def deciding(self) -> dict[str, object]:
+        return {name: value for name, value in super().deciding().items() if name != "evaluation_steps"}
+
+
+RecipeSource = PretrainingRecipe | str | Path
+
+
+def resolved(recipe: RecipeSource, changes: dict[str, Any]) -> PretrainingRecipe:
+    """A recipe, a file or a shipped name, with some fields changed."""
+    base = recipe if isinstance(recipe, PretrainingRecipe) else PretrainingRecipe.from_file(recipe)
+    known = take_changes(PretrainingRecipe, unknown := dict(changes))
+    if unknown:
+        raise InputError(f"a pretraining recipe has no setting {listing(unknown)}")
+    return dataclasses.replace(base, **known)

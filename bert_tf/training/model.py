@@ -1,0 +1,174 @@
+"""What pretraining and fine-tuning share: a Keras model that trains through our step, and can resume."""
+
+import math
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from bert_tf.errors import InputError
+from bert_tf.modeling.dropout import Dropout
+from bert_tf.training.checkpoints import Checkpoints
+from bert_tf.training.epochs import EpochScores
+from bert_tf.training.keras_internals import WholeBatchModel
+from bert_tf.training.optimizer import RecipeOptimizer
+from bert_tf.training.precision import computing_in, training_policy
+from bert_tf.training.recipe import StepRecipe
+from bert_tf.training.run import Run
+from bert_tf.training.step import Logs, StepFunction, whole_step
+from bert_tf.training.strategies import is_tpu
+
+_OPTIMIZER_SETTINGS = {"optimizer", "learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}
+
+
+class StepSettings(NamedTuple):
+    seed: int = 0  # Of dropout.
+    policy: str = "float32"
+    accumulation_steps: int = 1
+
+
+class Plan(NamedTuple):
+    total_steps: int
+    epoch_steps: int
+    first_step: int = 0
+
+
+class SteppedModel(WholeBatchModel):
+    """Batches are `(features, targets)` or `(features, targets, weights)`, with a row of targets for each example."""
+
+    # Set by Keras.
+    optimizer: Any
+    train_function: Any
+    test_function: Any
+
+    step_settings = StepSettings()  # Those of the last `fit`.
+    resumed_from_step = 0
+
+    # What a model defines.
+
+    def loss_totals(self, batch: tuple[Any, ...]) -> Any:
+        """How many terms the batch's loss is the mean of."""
+        raise NotImplementedError
+
+    def loss_share(
+        self, part: tuple[Any, ...], real: tf.Tensor | None, totals: Any, dropout: Dropout
+    ) -> tuple[tf.Tensor, Any]:
+        """What these rows add to the loss of a batch with those totals, and float32 outputs with a row for each.
+
+        `real` is 0 for rows that must add nothing, and is None if the part is the whole batch.
+        """
+        raise NotImplementedError
+
+    def output_structure(self, batch: tuple[Any, ...]) -> Any:
+        """Anything that is nested as the outputs of `loss_share` are."""
+        return batch[1]
+
+    def record(self, part: tuple[Any, ...], outputs: Any) -> None:
+        """Update the metrics."""
+        raise NotImplementedError
+
+    def named_weights(self) -> dict[str, keras.Variable]:
+        """All that training changes, under names that later releases keep."""
+        raise NotImplementedError
+
+    def take_features(self, features: dict[str, tf.Tensor], rows: tf.Tensor) -> dict[str, tf.Tensor]:
+        return _gathered(features, rows)
+
+    # For the step.
+
+    def take_rows(self, batch: tuple[Any, ...], rows: tf.Tensor) -> tuple[Any, ...]:
+        return self.take_features(batch[0], rows), *_gathered(batch[1:], rows)
+
+    def forward(self, function: Callable[[], Any], dropout: Dropout) -> Any:
+        """Run layers in the train step's precision, or outside training in float32."""
+        with computing_in(self, self.step_settings.policy if dropout.in_training else "float32"):
+            return function()
+
+    @property
+    def needs_static_shapes(self) -> bool:
+        return self.jit_compile or is_tpu(self.strategy)
+
+    # Keras's methods.
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        with self.strategy.scope():
+            super().compile(*args, **kwargs)
+
+    def train_step(self, data: Any) -> Logs:
+        return whole_step(self, data, training=True)
+
+    def test_step(self, data: Any) -> Logs:
+        return whole_step(self, data, training=False)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if force or self.train_function is None:
+            self.train_function = StepFunction(self, self.train_step)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if force or self.test_function is None:
+            self.test_function = StepFunction(self, self.test_step)
+
+    # For a model's `fit`.
+
+    def _start(self, recipe: StepRecipe, changes: dict[str, Any], checkpoint_folder: str | Path | None) -> int:
+        """Take on the recipe's way of running a step, and return the seed of the run."""
+        if not self.compiled:
+            self.compile()
+        policy = training_policy(recipe.precision, self.strategy)
+        if self._has_own_optimizer():
+            for name in changes.keys() & _OPTIMIZER_SETTINGS:
+                raise InputError(f"{name} belongs to the recipe's optimizer, but compile() was given another")
+            if policy == "mixed_float16" and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
+                raise InputError("float16 needs the recipe's optimizer, or yours inside a LossScaleOptimizer")
+        if recipe.xla is not None:
+            self.jit_compile = recipe.xla
+        # A run that may be resumed needs the same seed next time.
+        seed = recipe.seed if recipe.seed is not None else 0 if checkpoint_folder else random.randrange(2**31)
+        self.step_settings = StepSettings(seed, policy, recipe.accumulation_steps)
+        self.train_function = self.test_function = None
+        return seed
+
+    def _run(
+        self,
+        batches_from: Callable[[int], tf.data.Dataset],
+        recipe: StepRecipe,
+        plan: Plan,
+        checkpoints: Checkpoints | None,
+        callbacks: list[Any],
+        **kwargs: Any,
+    ) -> keras.callbacks.History:
+        """Keras's `fit`. `batches_from` gives the batches from a step on, without end."""
+        with self.strategy.scope():
+            if not self._has_own_optimizer():
+                self.optimizer = RecipeOptimizer(recipe, plan.total_steps)
+                self.optimizer.iterations.assign(plan.first_step)
+            if not self.optimizer.built:
+                self.optimizer.build(self.trainable_weights)
+        scores = next((callback for callback in callbacks if isinstance(callback, EpochScores)), None)
+        run = Run(self, plan.total_steps, plan.epoch_steps, plan.first_step, checkpoints, scores)
+        self.resumed_from_step = run.resume()
+        self.train_function = run
+        try:
+            with run.guarded():
+                return keras.Model.fit(
+                    self,
+                    batches_from(run.step),
+                    epochs=math.ceil(plan.total_steps / plan.epoch_steps),
+                    initial_epoch=run.step // plan.epoch_steps,
+                    steps_per_epoch=plan.epoch_steps,
+                    shuffle=False,
+                    callbacks=callbacks,
+                    **kwargs,
+                )
+        finally:
+            self.train_function = None
+
+    def _has_own_optimizer(self) -> bool:
+        return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
+
+
+def _gathered(tensors: Any, rows: tf.Tensor) -> Any:
+    return tf.nest.map_structure(lambda values: tf.gather(values, rows), tensors)

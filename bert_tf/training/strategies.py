@@ -1,0 +1,74 @@
+"""Where a run trains. Nothing looks for a cluster or a TPU unless the caller names one."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from bert_tf.errors import InputError, listing
+from bert_tf.training.recipe import STRATEGIES
+
+
+def create_strategy(name: str = "one_device", tpu: str | None = None) -> tf.distribute.Strategy:
+    """Call it before any other use of TensorFlow, and make the model under the strategy's `scope()`."""
+    if name not in STRATEGIES:
+        raise InputError(f'strategy "{name}" is not one of: {listing(STRATEGIES)}')
+    if (name == "tpu") != bool(tpu):
+        raise InputError('--strategy tpu and --tpu go together; on a TPU VM the TPU is named "local"')
+    if name == "tpu":
+        return _tpu_strategy(str(tpu))
+    if name == "multi_worker":
+        return _multi_worker_strategy()
+    if name == "mirrored":
+        devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
+        return tf.distribute.MirroredStrategy([device.name for device in devices])
+    return tf.distribute.get_strategy()
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    """Only the chief writes files."""
+    return not _has_workers(strategy) or strategy.extended.should_checkpoint
+
+
+def is_tpu(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def from_all_workers(strategy: tf.distribute.Strategy, value: int) -> set[int]:
+    """Every worker must call this at the same point, and waits there for the others."""
+    if not _has_workers(strategy):
+        return {value}
+    values = strategy.experimental_distribute_values_from_function(lambda _: tf.constant([value], tf.int64))
+    return set(strategy.gather(values, axis=0).numpy().tolist())
+
+
+@contextlib.contextmanager
+def chief_first(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """The other workers enter once the chief has left."""
+    if not is_chief(strategy):
+        from_all_workers(strategy, 0)
+    yield
+    if is_chief(strategy):
+        from_all_workers(strategy, 0)
+
+
+def _has_workers(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def _multi_worker_strategy() -> tf.distribute.Strategy:
+    if not os.environ.get("TF_CONFIG"):
+        raise InputError("--strategy multi_worker needs TF_CONFIG, which lists the workers and says which this one is")
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
+    except (ValueError, KeyError, TypeError, AttributeError, tf.errors.OpError) as error:
+        raise InputError(f"the workers of TF_CONFIG could not be joined: {error}") from error
+
+
+def _tpu_strategy(tpu: str) -> tf.distribute.Strategy:
+    try:
+        # `connect` is the resolver, `experimental_connect_to_cluster` and `initialize_tpu_system`, in that order.
+        return tf.distribute.TPUStrategy(tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu))
+    except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
+        raise InputError(f'the TPU "{tpu}" could not be started: {error}') from error
