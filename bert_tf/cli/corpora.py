@@ -15,6 +15,9 @@ from bert_tf.tokenization.tokenizer import Tokenizer
 def raw_corpus(paths: list[str], values: flags.FlagValues) -> RawCorpus:
     if done := next(filter(is_prepared, paths), None):
         raise InputError(f"{done} is a prepared corpus, where files of text are needed")
+    out = Path(values.out).expanduser().resolve()
+    if around := next((path for path in paths if out.is_relative_to(Path(path).expanduser().resolve())), None):
+        raise InputError(f"--out is inside {around}, and would be read as text next time; give another folder")
     return RawCorpus.find(paths, values.encoding, values.text_column)
 
 
@@ -23,18 +26,13 @@ def stored_tokenizer(name_or_path: str) -> Tokenizer:
     if not storage.is_remote(name_or_path):
         return Tokenizer.from_pretrained(name_or_path)
     with storage.fetched(name_or_path, VOCABULARY_FILES) as local:
-        return Tokenizer.from_pretrained(Path(local))
+        return Tokenizer.from_pretrained(local)
 
 
-def tokenizer_for(corpus: RawCorpus, folder: str, vocab_size: int, values: flags.FlagValues) -> Tokenizer:
-    """That of `--vocab`; or that of the prepared corpus in `folder`, if it has been begun; or a new one."""
-    if values.vocab:
-        if values["vocab_size"].present or values["cased"].present:
-            raise InputError("--vocab_size and --cased are for a vocabulary that is yet to be learnt, not for --vocab")
-        return stored_tokenizer(values.vocab)
-    if is_prepared(folder):
-        tokenizer = stored_tokenizer(folder)
-        if len(tokenizer.vocabulary) > vocab_size or tokenizer.config.do_lower_case == bool(values.cased):
-            raise InputError(f"{folder} was prepared with another vocabulary; give another folder")
-        return tokenizer
-    return learn_vocabulary(corpus, vocab_size, bool(values.cased))
+def tokenizer_for(corpus: RawCorpus, vocab_size: int, values: flags.FlagValues) -> Tokenizer:
+    """That of `--vocab`, or a new one."""
+    if not values.vocab:
+        return learn_vocabulary(corpus, vocab_size, bool(values.cased))
+    if values["vocab_size"].present or values["cased"].present:
+        raise InputError("--vocab_size and --cased are for a vocabulary that is yet to be learnt, not for --vocab")
+    return stored_tokenizer(values.vocab)

@@ -13,5 +13,5 @@ def run(values: flags.FlagValues) -> None:
     if values.parts > 1 and not values.vocab:
         raise InputError("--parts needs --vocab, so that the machines share one vocabulary")
     corpus = raw_corpus(values.corpus, values)
-    tokenizer = tokenizer_for(corpus, values.out, values.vocab_size, values)
+    tokenizer = tokenizer_for(corpus, values.vocab_size, values)
     print(json.dumps(prepare(corpus, values.out, tokenizer, values.part, values.parts)))

@@ -40,8 +40,13 @@ def run(values: flags.FlagValues) -> None:
         source = [corpus.sizes(), values.model, values.vocab, recipe.vocab_size, values.cased]
         folder = storage.join(values.out, CHECKPOINTS, f"corpus-{digest(source)}")
         with chief_first(strategy):
-            tokenizer = model.tokenizer if values.model else tokenizer_for(corpus, folder, recipe.vocab_size, values)
             if is_chief(strategy):
+                if values.model:
+                    tokenizer = model.tokenizer
+                elif is_prepared(folder):
+                    tokenizer = stored_tokenizer(folder)
+                else:
+                    tokenizer = tokenizer_for(corpus, recipe.vocab_size, values)
                 prepare(corpus, folder, tokenizer)
         corpus = PreparedCorpus(folder)
     if not values.model:

@@ -14,7 +14,7 @@ from bert_tf.data.records import READERS
 from bert_tf.data.sources import SAMPLE_ROWS, Example, Source
 from bert_tf.errors import InputError
 
-_WIKITEXT_TITLE = re.compile(r" = [^=].* = \n?")
+_WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _LINE_CHARACTERS = 2**16
 _NOT_CORPUS = re.compile(r"[._].*|(readme|license)(\.\w+)?", re.IGNORECASE)
@@ -45,12 +45,7 @@ class RawCorpus:
         document = -1
         for source in self.files:
             if table := _as_table(source):
-                texts = (
-                    (row, piece)
-                    for row, example in enumerate(read_examples(table, labelled=False))
-                    for line in "\n".join(example.texts).splitlines()
-                    for piece in _pieces([line])
-                )
+                texts = _row_paragraphs(table)
             else:
                 texts = ((number, example.texts[0]) for number, example in read_paragraphs(source, _LINE_CHARACTERS))
             for _, paragraphs in itertools.groupby(texts, key=lambda numbered: numbered[0]):
@@ -104,6 +99,13 @@ def _as_table(source: Source) -> Source | None:
     if _JSON_OBJECT.match(_first_line(source.text_file().lines(_LINE_CHARACTERS))):  # As `WikiExtractor --json` writes.
         return dataclasses.replace(source, format=".jsonl")
     return source if source.text_column else None
+
+
+def _row_paragraphs(table: Source) -> Iterator[tuple[int, str]]:
+    for row, example in enumerate(read_examples(table, labelled=False)):
+        # JSON can spell half of a surrogate pair, which is no character.
+        lines = "\n".join(example.texts).encode(errors="ignore").decode().splitlines()
+        yield from ((row, text) for line in lines for piece in _pieces([line]) if (text := piece.strip()))
 
 
 def _first_line(lines: Iterable[str]) -> str:

@@ -114,7 +114,11 @@ def test_glue_scores_both_dev_sets_and_writes_a_submission(command, tmp_path):
 
 
 def test_evaluate_shows_classes_confusions_and_the_worst_mistakes(command, trained, trained_folder, tmp_path):
-    texts = ["=1+1 my parcel is late", "I forgot my password", "Where is my parcel"]
+    texts = [
+        "=1+1 I think my parcel got lost in transit.",
+        "Can I sign in with Google instead?",
+        "My parcel still hasn't arrived.",
+    ]
     (tmp_path / "dev.csv").write_text("text,label\n" + "".join(f"{text},account\n" for text in texts))
     command(f"evaluate --model {trained_folder} --data dev.csv --mistakes wrong.csv --confusion_matrix matrix.png")
     assert ["account", "1.000", "0.333", "0.500", "3"] in map(str.split, command.stderr.splitlines())

@@ -16,7 +16,9 @@ from bert_tf.pretraining.shards import Text, read_shard
 
 DOCUMENTS = [["Café au lait", "It is hot. Dr. Who drinks it!"], ["Tea", "It is not. So there."]]
 PLAIN = "\n\n".join(map("\n".join, DOCUMENTS))
-JSON_LINES = "".join(json.dumps({"id": "1", "title": "x", "Text": "\n".join(lines)}) + "\n\n" for lines in DOCUMENTS)
+JSON_LINES = "".join(
+    json.dumps({"id": "1", "title": "x", "Text": "\ud83d\n\n".join(lines)}) + "\n\n" for lines in DOCUMENTS
+)
 EXTRACTED = "".join(f'<doc id="1" title="x">\n{title}\n\n{body}\n\n</doc>\n' for title, body in DOCUMENTS)
 
 

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -146,6 +144,5 @@ def test_one_document_trains_with_a_warning_and_another_vocabulary_is_refused(
 
 def test_bert_base_knows_our_wikipedia_examples():
     scores = bert_tf.Pretrainer.from_pretrained(UNCASED).evaluate(shared("data/wikipedia-en/wiki_00"), 16_384)
-    Path("/tmp/scores").write_text(str(scores))  # TMP
     assert scores["nsp_accuracy"] > 0.95
     assert scores["mlm_accuracy"] > 0.55

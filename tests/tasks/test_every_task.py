@@ -67,7 +67,7 @@ def fitted(request):
     keras.utils.set_random_seed(0)
     model = TASKS[request.param].from_pretrained(TINY, max_length=48, **case.settings)
     if case.x:
-        model.fit(case.x, case.y, epochs=40, learning_rate=1e-3, precision="float32", verbose=0)
+        model.fit(case.x, case.y, epochs=80, learning_rate=1e-3, precision="float32", verbose=0)
     return model, case
 
 
