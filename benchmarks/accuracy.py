@@ -37,14 +37,17 @@ RUNS = {
     "wnli": finetuned(f"{TINY} --task wnli", "glue/WNLI"),
     "squad2": finetuned(TINY, "squad/train-v2.0-part.json", "squad/dev-v2.0-part.json"),
     "swag": finetuned(f"{BASE} --config swag --epochs 1", "{swag}", "swag/val-part.csv"),
-    "frozen_ner": ["{python} {root}/demo/frozen_ner.py --train conll2003/eng.train --dev conll2003/eng.testa"],
+    "frozen_ner": [
+        "{python} {root}/demo/frozen_ner.py --train conll2003/eng.train --dev conll2003/eng.testa"
+        " --model google/bert_uncased_L-2_H-128_A-2 --layers 0,1,2"
+    ],
     "cola": finetuned(f"{BASE} --task cola", "glue/CoLA"),
     "mrpc": finetuned(f"{BASE} --task mrpc", "glue/MRPC"),
     "mrpc_lora": finetuned(f"{BASE} --task mrpc --config mrpc_lora", "glue/MRPC"),
     "stsb": finetuned(f"{BASE} --task stsb", "glue/STS-B"),
     "rte": finetuned(f"{BASE} --task rte", "glue/RTE"),
     "conll": finetuned(f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"),
-    "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
+    "sst2": finetuned(f"{BASE} --task sst2 --max_steps 1000", "glue/SST-2"),
     "squad": [
         f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",
         "evaluate --model {out} --data squad/dev-v1.1.json",

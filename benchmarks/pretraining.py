@@ -40,7 +40,8 @@ class Ours:
 
         self._turns, self._ends = queue.Queue(), queue.Queue()
         gate = keras.callbacks.LambdaCallback(
-            on_train_batch_begin=lambda *_: self._turns.get(), on_train_batch_end=lambda *_: self._ends.put(None)
+            on_train_batch_begin=lambda batch, logs: self._turns.get(),
+            on_train_batch_end=lambda batch, logs: self._ends.put(None),
         )
         model = bert_tf.Pretrainer.from_pretrained(folder / "model", **json.loads((folder / "recipe.json").read_text()))
         options = {"callbacks": [gate], "verbose": False}
@@ -50,7 +51,7 @@ class Ours:
         start = time.perf_counter()
         for _ in job["steps"]:
             self._turns.put(None)
-            self._ends.get()
+            self._ends.get(timeout=600)  # In case the thread has failed.
         return {"seconds": time.perf_counter() - start}
 
 

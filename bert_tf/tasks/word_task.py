@@ -19,6 +19,8 @@ class WordTask(Task):
 
     def columns(self, x: Any) -> Columns:
         """Strings are raw text, and lists of strings are words. A dict or a DataFrame has `text` or `words`."""
+        if isinstance(x, list) and x and all(isinstance(row, Mapping) for row in x):
+            x = {name: [row.get(name) for row in x] for name in x[0]}
         if isinstance(x, Mapping) or hasattr(x, "columns"):
             name = next((name for name in ("words", "tokens") if name in x), None)
             return {"words": string_lists(x[name], "words")} if name else text_columns(x, self.inputs)

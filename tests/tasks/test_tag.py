@@ -77,7 +77,7 @@ def test_an_entity_is_its_slice_of_the_text_to_the_end_of_a_long_one(published):
         "مرحبا Zoe\u0308 Smith",
         "It rained. " * 200 + "Then Angela Merkel left Rome.",
     ]
-    rows = list(published.predict_rows(texts))
+    rows = list(published.predict_rows([{"text": text} for text in texts]))
     for text, row in zip(texts, rows, strict=True):
         assert row["entity"] == [text[start:end] for start, end in zip(row["start"], row["end"], strict=True)]
     assert {"Angela Merkel", "Paris"} <= set(rows[0]["entity"])
