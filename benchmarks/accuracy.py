@@ -47,7 +47,7 @@ RUNS = {
     "stsb": finetuned(f"{BASE} --task stsb", "glue/STS-B"),
     "rte": finetuned(f"{BASE} --task rte", "glue/RTE"),
     "conll": finetuned(f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"),
-    "sst2": finetuned(f"{BASE} --task sst2 --max_steps 1000", "glue/SST-2"),
+    "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
     "squad": [
         f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",
         "evaluate --model {out} --data squad/dev-v1.1.json",
