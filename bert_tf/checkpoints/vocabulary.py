@@ -30,6 +30,10 @@ class TokenizerConfig:
     sep_token: str = "[SEP]"
     mask_token: str = "[MASK]"
 
+    @property
+    def strips_accents(self) -> bool:
+        return self.do_lower_case if self.strip_accents is None else self.strip_accents
+
 
 def read_vocabulary(folder: Path, file_name: str = "vocab.txt") -> tuple[list[str], TokenizerConfig]:
     """Return the tokens by id, and the settings. transformers 5 saves `tokenizer.json` in place of `vocab.txt`."""

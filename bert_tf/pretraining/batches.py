@@ -88,6 +88,6 @@ def _with_targets(
         # The generator's samples are drawn here, so that they do not depend on how the batch is dealt out.
         draws = tf.random.stateless_uniform(tf.shape(masked), samples_seed)
         return features | {"draws": draws}, {"mlm": masked, "rtd": tf.where(examples > 0, ids, IGNORED)}
-    if recipe.pair_task == "none":
+    if recipe.pair_target is None:
         return features, {"mlm": masked}
-    return features | {"starts": starts}, {"mlm": masked, "nsp" if recipe.pair_task == "next" else "sop": labels}
+    return features | {"starts": starts}, {"mlm": masked, recipe.pair_target: labels}

@@ -18,7 +18,6 @@ from bert_tf.pretraining.masking import replaced
 from bert_tf.pretraining.recipe import PretrainingRecipe
 
 Guesses = dict[str, tuple[tf.Tensor, tf.Tensor]]  # Logits `[batch, n, classes]`, and classes `[batch, n]`.
-_PAIR_TARGETS = {"next": "nsp", "order": "sop"}
 
 
 class Objective(keras.Layer):
@@ -39,7 +38,7 @@ class MaskedTokens(Objective):
 
     def __init__(self, encoder: Encoder, recipe: PretrainingRecipe, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        config, pair_target = encoder.config, _PAIR_TARGETS.get(recipe.pair_task)
+        config, pair_target = encoder.config, recipe.pair_target
         self.tokens = MaskedTokenHead(config)
         self.pairs = Dense(config.hidden_size, 2, config) if pair_target else None
         self.target_names = ("mlm", pair_target) if pair_target else ("mlm",)

@@ -32,7 +32,7 @@ from bert_tf.tokenization.learning import learn_tokenizer
 from bert_tf.tokenization.tokenizer import Tokenizer
 
 SHARD_CHARACTERS = 2**21  # A shard ends with the document that passes this, or inside it at twice this.
-_CALL_CHARACTERS = 2**17  # The tokenizer's working memory then stays in the CPU's cache.
+_CALL_CHARACTERS = 2**17  # Bounds the tokenizer's working memory.
 _PART_BITS = 40  # A document's number starts with its part.
 
 Corpus = Paths | RawCorpus | PreparedCorpus

@@ -66,9 +66,8 @@ def part_file(part: int) -> str:
 
 
 def vocabulary_digest(tokenizer: Tokenizer) -> str:
-    config = tokenizer.config
-    strips = config.do_lower_case if config.strip_accents is None else config.strip_accents
-    return digest([tokenizer.vocabulary, dataclasses.astuple(dataclasses.replace(config, strip_accents=strips))])
+    config = dataclasses.replace(tokenizer.config, strip_accents=tokenizer.config.strips_accents)
+    return digest([tokenizer.vocabulary, dataclasses.astuple(config)])
 
 
 def digest(values: Any) -> str:

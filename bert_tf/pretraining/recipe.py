@@ -66,6 +66,11 @@ class PretrainingRecipe(StepRecipe):
     def pair_task(self) -> str:
         return self.sentence_task or ("next" if self.objective == "masked" else "none")
 
+    @property
+    def pair_target(self) -> str | None:
+        """The name of the pairs' targets and metrics."""
+        return {"next": "nsp", "order": "sop"}.get(self.pair_task)
+
     def phases(self) -> list[Phase]:
         """Those that have steps."""
         short, switch = min(self.short_length, self.max_length), round(self.max_steps * (1 - self.long_fraction))

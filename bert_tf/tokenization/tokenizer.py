@@ -39,8 +39,7 @@ class Tokenizer:
                 raise InputError(f"the vocabulary lacks the special token {token}")
         self.pad_id, self.cls_id, self.sep_id = ids[config.pad_token], ids[config.cls_token], ids[config.sep_token]
         self.unk_id, self.mask_id = ids[config.unk_token], ids.get(config.mask_token)
-        strip_accents = config.do_lower_case if config.strip_accents is None else config.strip_accents
-        table = character_table(config.do_lower_case, strip_accents, config.tokenize_chinese_chars)
+        table = character_table(config.do_lower_case, config.strips_accents, config.tokenize_chinese_chars)
         self.wordpiece = WordPiece(self.vocabulary, config.unk_token, table)
 
     @classmethod

@@ -46,7 +46,7 @@ class Checkpoints:
                 reader = tf.compat.v1.train.NewCheckpointReader(storage.join(folder, _TENSORS))
                 tensors = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
                 return Saved(state["step"], tensors, state["notes"])
-            except (tf.errors.OpError, IndexError, RuntimeError) as error:  # The reader raises all three.
+            except (tf.errors.OpError, IndexError, RuntimeError) as error:
                 logging.warning("%s is damaged: %s", folder, error)
         if folders:
             raise InputError(f"every checkpoint in {self._folder} is damaged; delete the folder to start again")

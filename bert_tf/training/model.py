@@ -56,15 +56,11 @@ class SteppedModel(WholeBatchModel):
     def loss_share(
         self, part: tuple[Any, ...], real: tf.Tensor | None, totals: Any, dropout: Dropout
     ) -> tuple[tf.Tensor, Any]:
-        """What these rows add to the loss of a batch with those totals, and float32 outputs with a row for each.
+        """What these rows add to the loss of a batch with those totals, and float32 outputs, nested like the targets.
 
         `real` is 0 for rows that must add nothing, and is None if the part is the whole batch.
         """
         raise NotImplementedError
-
-    def output_structure(self, batch: tuple[Any, ...]) -> Any:
-        """Anything that is nested as the outputs of `loss_share` are."""
-        return batch[1]
 
     def record(self, part: tuple[Any, ...], outputs: Any) -> None:
         """Update the metrics."""

@@ -82,7 +82,7 @@ def _accumulate(model: Any, training: bool, shard: Any, real: Any, totals: Any) 
         sums = [total + part for total, part in zip(sums, [loss, *gradients], strict=True)]
         return number + 1, sums, tf.nest.map_structure(lambda array, part: array.write(number, part), arrays, outputs)
 
-    arrays = tf.nest.map_structure(lambda _: tf.TensorArray(tf.float32, parts), model.output_structure(shard))
+    arrays = tf.nest.map_structure(lambda _: tf.TensorArray(tf.float32, parts), shard[1])
     start = (0, [tf.zeros([]), *(tf.zeros(weight.shape) for weight in weights)], arrays)
     _, sums, arrays = tf.while_loop(lambda number, *_: number < parts, add_part, start, parallel_iterations=1)
     return sums[0], tf.nest.map_structure(lambda array: _joined(array.stack()), arrays), sums[1:]
