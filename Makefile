@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-tasks benchmark-pretraining accuracy
+.PHONY: install demo test lint benchmark benchmark-tasks benchmark-pretraining benchmark-serving soak accuracy
 
 install: .venv/installed
 
@@ -24,6 +24,12 @@ benchmark-tasks: .venv/installed .venv-peers/installed
 
 benchmark-pretraining: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/pretraining.py $(ARGS)
+
+benchmark-serving: .venv/installed
+	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 accuracy: .venv/installed
 	$(BIN)/python benchmarks/accuracy.py $(ARGS)

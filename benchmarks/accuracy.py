@@ -46,7 +46,10 @@ RUNS = {
     "mrpc_lora": finetuned(f"{BASE} --task mrpc --config mrpc_lora", "glue/MRPC"),
     "stsb": finetuned(f"{BASE} --task stsb", "glue/STS-B"),
     "rte": finetuned(f"{BASE} --task rte", "glue/RTE"),
-    "conll": finetuned(f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"),
+    "conll": finetuned(f"{CASED} --config conll_sentences", "conll2003/eng.train", "conll2003/eng.testa"),
+    "conll_documents": finetuned(
+        f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"
+    ),
     "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
     "squad": [
         f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",

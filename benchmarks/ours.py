@@ -4,9 +4,6 @@ import atexit
 import http.client
 import itertools
 import json
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -15,6 +12,7 @@ import bert_tf  # isort: skip  (before TensorFlow, as in the README)
 import grpc
 import keras
 import tensorflow as tf
+from servers import Server
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 from timing import Job, Predictor, training_result
 
@@ -72,11 +70,6 @@ class Tokenize(Predictor):
 
 
 def _serve(folder: Path) -> tuple[int, int]:
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        port, rest_port = first.getsockname()[1], second.getsockname()[1]
-    flags = [f"--model_base_path={folder / 'export'}", f"--port={port}", f"--rest_api_port={rest_port}"]
-    server = subprocess.Popen([Path(sys.executable).with_name("bert-tf"), "serve", *flags])
-    atexit.register(server.terminate)
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.max_reconnect_backoff_ms", 500)]) as channel:
-        grpc.channel_ready_future(channel).result(timeout=300)
-    return port, rest_port
+    server = Server(folder / "export")
+    atexit.register(server.stop)
+    return server.port, server.rest_port

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import queue
 import statistics
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from timing import Job
+from timing import Job, process_megabytes
 from worker import Worker
 
 import bert_tf
@@ -115,11 +114,14 @@ def time_prepare(folder: Path, title: str, copies: int, one_line: bool = False) 
         command = [Path(sys.executable).with_name("bert-tf"), "prepare", "--corpus", file, "--out", f"{file}.out"]
         start = time.perf_counter()
         process = subprocess.Popen([*command, "--vocab", folder / "corpus"], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, process_megabytes(process.pid, "VmHWM"))
+            time.sleep(0.05)
         seconds, megabytes = time.perf_counter() - start, file.stat().st_size / 1e6
-    if status:
+    if process.returncode:
         sys.exit("prepare failed")
-    return f"prepare, {title}, {megabytes:.0f} MB: {megabytes / seconds:.1f} MB/s, peak {usage.ru_maxrss // 1024} MB"
+    return f"prepare, {title}, {megabytes:.0f} MB: {megabytes / seconds:.1f} MB/s, peak {peak} MB"
 
 
 def main(_: list[str]) -> None:
@@ -127,7 +129,7 @@ def main(_: list[str]) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder, tokenizer = Path(temporary), bert_tf.Tokenizer.from_pretrained(VOCABULARY)
         bert_tf.prepare(_CORPUS.value, folder / "corpus", tokenizer)
-        if "prepare" in _CASES.value:  # First, as a child's peak memory starts from its parent's.
+        if "prepare" in _CASES.value:
             for case in (("articles", 1), ("articles", 10), ("one line", 10, True)):
                 print(time_prepare(folder, *case), flush=True)
         for length in LENGTHS if "pipeline" in _CASES.value else ():

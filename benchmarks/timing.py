@@ -1,7 +1,9 @@
 """How every contender is timed. A job has `batches` of texts and, for training, `labels` in the same shape."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 Job = dict[str, Any]
@@ -34,3 +36,9 @@ def training_result(step_ends: list[float], job: Job, variant: str) -> Job:
     """The first steps hold tracing and allocation, and are left out for every contender."""
     examples = sum(map(len, job["batches"][UNTIMED_STEPS:]))
     return {"seconds": step_ends[-1] - step_ends[UNTIMED_STEPS - 1], "examples": examples, "variant": variant}
+
+
+def process_megabytes(pid: int, field: str) -> int:
+    """VmRSS is the memory now, and VmHWM its peak. `getrusage` would start a child's peak from its parent's."""
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) // 1024 if found else 0

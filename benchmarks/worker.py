@@ -3,14 +3,13 @@
 import importlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Self
 
-from timing import Job
+from timing import Job, process_megabytes
 
 
 class Worker:
@@ -48,7 +47,7 @@ def main(module: str, name: str, folder: str) -> None:
     print(json.dumps({}), file=replies)
     for line in sys.stdin:
         result = contender.run(json.loads(line))
-        peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        peak_megabytes = process_megabytes(os.getpid(), "VmHWM")
         print(json.dumps({**result, "peak_megabytes": peak_megabytes}), file=replies)
 
 

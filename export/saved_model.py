@@ -21,7 +21,8 @@ def export_saved_model(model: TaskModel, base_path: Path) -> Path:
     base_path = base_path.expanduser()
     if (base_path / "saved_model.pb").exists():
         raise InputError(f"{base_path} is one version of an export; give the folder above it")
-    entry_points = signatures(model)
+    settings = model.settings() | model.task.fixed_settings()
+    entry_points = signatures(model, settings)
     with staging_folder(beside=base_path) as staged:
         # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
         root = tf.Module()
@@ -36,7 +37,7 @@ def export_saved_model(model: TaskModel, base_path: Path) -> Path:
         )
 
         (staged / EXTRA_ASSETS).mkdir()
-        write_stamp(staged / EXTRA_ASSETS, model.settings() | model.task.fixed_settings())
+        write_stamp(staged / EXTRA_ASSETS, settings)
         _write_warmup(staged / WARMUP_FILE, entry_points)
         verify_export(staged, entry_points)
         return _publish(staged, base_path)

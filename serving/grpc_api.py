@@ -1,53 +1,103 @@
-"""TF Serving's gRPC interface: Predict, GetModelMetadata and GetModelStatus."""
+"""TF Serving's gRPC interface."""
 
 import contextlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
-from tensorflow_serving.apis import model_service_pb2_grpc, prediction_service_pb2_grpc
+from grpc.aio import ServicerContext as Context
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from tensorflow_serving.apis import (
+    inference_pb2,
+    model_service_pb2,
+    model_service_pb2_grpc,
+    prediction_service_pb2,
+    prediction_service_pb2_grpc,
+)
 
-from .status import MAX_REQUEST_BYTES, RequestError
-from .versions import ModelVersions
+from . import calls
+from .core import Core
+from .limits import MAX_REQUEST_BYTES
+from .status import Code, RequestError
 
 _MAX_ERROR_BYTES = 1024
+_SERVICES = [
+    *prediction_service_pb2.DESCRIPTOR.services_by_name.values(),
+    *model_service_pb2.DESCRIPTOR.services_by_name.values(),
+]
 
 
-def grpc_server(models: ModelVersions, workers: ThreadPoolExecutor) -> grpc.Server:
+async def grpc_server(core: Core) -> grpc.aio.Server:
     # By default gRPC shares a port that is taken, and the two servers would split its requests.
     options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": MAX_REQUEST_BYTES}
-    server = grpc.server(workers, options=list(options.items()))
-    services = _Services(models)
+    server, services = grpc.aio.server(options=list(options.items())), _Services(core)
     prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(services, server)
     model_service_pb2_grpc.add_ModelServiceServicer_to_server(services, server)
+    names = [reflection.SERVICE_NAME, *(service.full_name for service in _SERVICES)]
+    if core.settings.enable_grpc_healthcheck_service:
+        health_pb2_grpc.add_HealthServicer_to_server(checks := health.aio.HealthServicer(), server)
+        names.append(health.SERVICE_NAME)
+        for service in _SERVICES:
+            await checks.set(service.name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(names, server)
     return server
 
 
 class _Services(prediction_service_pb2_grpc.PredictionServiceServicer, model_service_pb2_grpc.ModelServiceServicer):
-    """The calls that are not defined here answer UNIMPLEMENTED."""
+    """gRPC cancels a method when its caller leaves or its deadline passes."""
 
-    def __init__(self, models: ModelVersions) -> None:
-        self._models = models
+    def __init__(self, core: Core) -> None:
+        self._core, self._models = core, core.models
 
-    def Predict(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with _reporting_errors(context):
-            return self._models.find(request.model_spec).predict(request)
+    async def Predict(self, request: Any, context: Context) -> Any:
+        return await self._infer("Predict", calls.predict, request, context)
 
-    def GetModelMetadata(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with _reporting_errors(context):
+    async def Classify(self, request: Any, context: Context) -> Any:
+        return await self._infer("Classify", calls.classify, request, context)
+
+    async def Regress(self, request: Any, context: Context) -> Any:
+        return await self._infer("Regress", calls.regress, request, context)
+
+    async def MultiInference(self, request: Any, context: Context) -> Any:
+        async with _reporting_errors(context):
+            if not request.tasks:
+                raise RequestError("The MultiInferenceRequest has no tasks")
+            spec = request.tasks[0].model_spec
+            with self._core.request("GRPC", "MultiInference", spec.name) as ticket:
+                self._core.hold(ticket, request.ByteSize())
+                servable = self._models.find(spec)
+                planned = await self._core.convert(ticket.held_bytes, calls.multi_inference, servable, request)
+                results = [await self._core.answer(ticket, servable, call) for call in planned]
+                return inference_pb2.MultiInferenceResponse(results=results)
+
+    async def GetModelMetadata(self, request: Any, context: Context) -> Any:
+        async with _reporting_errors(context):
             if set(request.metadata_field) != {"signature_def"}:
                 raise RequestError('metadata_field must be "signature_def"')
             return self._models.find(request.model_spec).metadata()
 
-    def GetModelStatus(self, request: Any, context: grpc.ServicerContext) -> Any:
-        with _reporting_errors(context):
+    async def GetModelStatus(self, request: Any, context: Context) -> Any:
+        async with _reporting_errors(context):
             return self._models.status(request.model_spec)
 
+    async def HandleReloadConfigRequest(self, request: Any, context: Context) -> Any:
+        await context.abort(
+            Code.UNIMPLEMENTED, "Callers cannot change the models; the server can poll its --model_config_file"
+        )
 
-@contextlib.contextmanager
-def _reporting_errors(context: grpc.ServicerContext) -> Iterator[None]:
+    async def _infer(self, api: str, plan: Callable[..., calls.Call], request: Any, context: Context) -> Any:
+        async with _reporting_errors(context):
+            with self._core.request("GRPC", api, request.model_spec.name) as ticket:
+                self._core.hold(ticket, request.ByteSize())
+                servable = self._models.find(request.model_spec)
+                call = await self._core.convert(ticket.held_bytes, plan, servable, request)
+                return await self._core.answer(ticket, servable, call)
+
+
+@contextlib.asynccontextmanager
+async def _reporting_errors(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        context.abort(error.code, str(error).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore"))
+        await context.abort(error.code, str(error).encode()[:_MAX_ERROR_BYTES].decode(errors="ignore"))

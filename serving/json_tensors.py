@@ -2,39 +2,25 @@
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import grpc
 import numpy as np
 import orjson
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2
 
+from bert_tf.data.answers import Arrays
 from bert_tf.errors import listing
 
-from .status import RequestError
-
-Arrays = Mapping[str, np.ndarray]
+from .limits import MAX_AXES
+from .status import Code, RequestError
 
 _JSON_TYPES: dict[tf.DType, set[type]] = {
     tf.bool: {bool},
     **{dtype: {int, float} for dtype in (tf.float32, tf.float64)},
     **{dtype: {int} for dtype in (tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.uint32, tf.uint64)},
 }
-
-
-def parse_request(body: bytes) -> dict[str, Any]:
-    try:
-        # Like TF Serving, this reads NaN and ignores what follows the closing brace.
-        request, _ = json.JSONDecoder().raw_decode(body.decode(errors="surrogateescape").lstrip())
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"JSON Parse error: {error}") from error
-    if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
-        raise RequestError("The request must be a JSON object with exactly one of the keys 'instances' and 'inputs'")
-    if not isinstance(request.get("signature_name", ""), str):
-        raise RequestError("'signature_name' must be a string")
-    return request
 
 
 def read_inputs(request: dict[str, Any], signature: meta_graph_pb2.SignatureDef) -> Arrays:
@@ -45,20 +31,17 @@ def read_inputs(request: dict[str, Any], signature: meta_graph_pb2.SignatureDef)
         columns = request["inputs"] if _is_named(request["inputs"]) else _bare(request["inputs"], names)
     if missing := [name for name in names if name not in columns]:
         raise RequestError(f"Missing named input: {listing(missing)} in 'inputs' object")
-    return {name: _to_array(name, columns[name], tf.as_dtype(signature.inputs[name].dtype)) for name in names}
+    return {name: to_array(name, columns[name], tf.as_dtype(signature.inputs[name].dtype)) for name in names}
 
 
-def format_outputs(outputs: Arrays, as_rows: bool) -> bytes:
-    arrays = {
-        name: np.asarray(values, object if isinstance(values, bytes) else None) for name, values in outputs.items()
-    }
+def format_outputs(arrays: Arrays, as_rows: bool) -> bytes:
     if as_rows and (
         len({array.shape[:1] for array in arrays.values()}) > 1 or not all(a.ndim for a in arrays.values())
     ):
         raise RequestError(
             "The outputs do not share a first axis, so they cannot be rows; use 'inputs', not 'instances'"
         )
-    columns = {name: _to_json(name, array) for name, array in arrays.items()}
+    columns = {name: _to_column(name, array) for name, array in arrays.items()}
     if len(columns) == 1:
         [reply] = columns.values()
     else:
@@ -67,9 +50,12 @@ def format_outputs(outputs: Arrays, as_rows: bool) -> bytes:
             if as_rows
             else columns
         )
-    response = {"predictions" if as_rows else "outputs": reply}
-    # orjson prints a float32 in its shortest form, but would turn NaN into null.
-    if all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f"):
+    return to_json({"predictions" if as_rows else "outputs": reply}, arrays.values())
+
+
+def to_json(response: Any, arrays: Iterable[np.ndarray]) -> bytes:
+    """`arrays` hold the response's numbers. orjson prints a float32 in its shortest form, but turns NaN into null."""
+    if all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
         return orjson.dumps(response, option=orjson.OPT_SERIALIZE_NUMPY)
     return json.dumps(response, default=lambda array: array.tolist()).encode()
 
@@ -97,21 +83,22 @@ def _is_named(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() != {"b64"}
 
 
-def _to_array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
+def to_array(name: str, values: Any, dtype: tf.DType) -> np.ndarray:
     if dtype != tf.string and dtype not in _JSON_TYPES:
-        raise RequestError(
-            f'Input "{name}" is of type {dtype.name}, which REST cannot carry', grpc.StatusCode.UNIMPLEMENTED
-        )
+        raise RequestError(f'Input "{name}" is of type {dtype.name}, which REST cannot carry', Code.UNIMPLEMENTED)
     try:
         cells = np.array(values, dtype=object)
         leaves = cells.ravel().tolist()
         if dtype == tf.string:
             return np.array([_to_bytes(leaf) for leaf in leaves], dtype=object).reshape(cells.shape)
         if set(map(type, leaves)) <= _JSON_TYPES[dtype]:
-            return np.array(leaves, dtype.as_numpy_dtype).reshape(cells.shape)
+            with np.errstate(over="ignore"):
+                return np.array(leaves, dtype.as_numpy_dtype).reshape(cells.shape)
     except (ValueError, TypeError, OverflowError):
         pass
-    raise RequestError(f'Input "{name}" must hold values of type {dtype.name}, in lists of equal length')
+    raise RequestError(
+        f'Input "{name}" must hold values of type {dtype.name}, in lists of equal length at most {MAX_AXES} deep'
+    )
 
 
 def _to_bytes(value: Any) -> bytes:
@@ -123,11 +110,11 @@ def _to_bytes(value: Any) -> bytes:
         return value.encode(errors="surrogatepass")
 
 
-def _to_json(name: str, array: np.ndarray) -> Any:
+def _to_column(name: str, array: np.ndarray) -> Any:
     if array.dtype != object:
         if tf.as_dtype(array.dtype) not in _JSON_TYPES:
             raise RequestError(f'Output "{name}" is of type {array.dtype}, which REST cannot carry')
-        return array if array.ndim else array[()]
+        return np.ascontiguousarray(array) if array.ndim else array[()]
 
     def convert(value: bytes) -> Any:
         return {"b64": base64.b64encode(value).decode()} if name.endswith("_bytes") else value.decode(errors="replace")

@@ -1,18 +1,23 @@
-"""Between `TensorProto` and NumPy."""
+"""Between protobuf messages and NumPy or JSON."""
 
 import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf import json_format
+from google.protobuf.message import Message
 from tensorflow.core.framework import tensor_pb2
 
-from .status import MAX_REQUEST_BYTES, RequestError
+from .limits import MAX_AXES, MAX_REQUEST_BYTES
+from .status import RequestError
 
 _VALUE_FIELDS = {
     tf.string: "string_val",
     tf.bool: "bool_val",
     tf.float32: "float_val",
     tf.float64: "double_val",
+    **dict.fromkeys((tf.float16, tf.bfloat16), "half_val"),
     tf.int64: "int64_val",
     tf.uint32: "uint32_val",
     tf.uint64: "uint64_val",
@@ -25,20 +30,34 @@ def to_array(name: str, tensor: tensor_pb2.TensorProto, dtype: int) -> np.ndarra
         raise RequestError(f'Input "{name}" must be of type {tf.as_dtype(dtype).name}')
     # A short list of values is stretched to fill the shape, so the message's own size bounds nothing.
     shape = [dimension.size for dimension in tensor.tensor_shape.dim]
+    if len(shape) > MAX_AXES:
+        raise RequestError(f'Input "{name}" has more axes than the limit of {MAX_AXES}')
     longest = max(map(len, tensor.string_val[-1:]), default=0) if math.prod(shape) > len(tensor.string_val) else 0
     if min(shape, default=0) < 0 or math.prod(shape) * max(longest, 1) > MAX_REQUEST_BYTES:
         raise RequestError(f'Input "{name}" has the shape {shape[:8]}, which is invalid or too large')
     try:
         return tf.make_ndarray(tensor)
-    except ValueError as error:
+    except (ValueError, OverflowError, TypeError) as error:
         raise RequestError(f'Input "{name}" does not fill its shape: {error}') from error
 
 
-def fill_tensor(tensor: tensor_pb2.TensorProto, values: np.ndarray, dtype: int) -> None:
-    """Clients of TF Serving read the typed fields, such as `float_val`, which `tf.make_tensor_proto` leaves empty."""
-    if (field := _VALUE_FIELDS.get(tf.as_dtype(dtype))) is None:
-        tensor.CopyFrom(tf.make_tensor_proto(values))
-        return
-    tensor.dtype = dtype
-    tensor.tensor_shape.CopyFrom(tf.TensorShape(values.shape).as_proto())
-    getattr(tensor, field).extend(values.ravel().tolist())
+def fill_tensor(tensor: tensor_pb2.TensorProto, values: np.ndarray, packed: bool) -> None:
+    """Most clients of TF Serving read the typed fields, such as `float_val`, and not the packed `tensor_content`."""
+    dtype = tf.as_dtype(values.dtype)
+    tensor.dtype = dtype.as_datatype_enum
+    tensor.tensor_shape.SetInParent()
+    for size in values.shape:
+        tensor.tensor_shape.dim.add(size=size)
+    if dtype != tf.string and (packed or dtype not in _VALUE_FIELDS):
+        tensor.tensor_content = values.tobytes()
+    elif dtype in (tf.float16, tf.bfloat16):
+        tensor.half_val.extend(values.ravel().view(np.uint16).tolist())
+    else:
+        getattr(tensor, _VALUE_FIELDS[dtype]).extend(values.ravel().tolist())
+
+
+def as_json(message: Message) -> dict[str, Any]:
+    """In the form of TF Serving's REST replies."""
+    return json_format.MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )

@@ -1,94 +1,107 @@
-"""TF Serving's REST interface: Predict, status and metadata."""
+"""TF Serving's REST interface."""
 
 import asyncio
 import re
-from concurrent.futures import Executor
 from typing import Any
 from urllib.parse import unquote
 
-import grpc
 from aiohttp import web
-from google.protobuf import json_format
-from google.protobuf.message import Message
 from tensorflow_serving.apis import model_pb2
 
-from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
-
-from .json_tensors import format_outputs, parse_request, read_inputs
-from .status import MAX_REQUEST_BYTES, RequestError
-from .versions import ModelVersions
+from .core import Core, Ticket
+from .json_calls import plan_call
+from .limits import MAX_REQUEST_BYTES
+from .proto_tensors import as_json
+from .status import HTTP_CODES, Code, RequestError
 
 _PATH = re.compile(
     r"(?i:/v1/models(?:/(?P<name>[^/:?]+)(?:/versions/(?P<version>[0-9]{1,18})|/labels/(?P<label>[^/:?]+))?)?)"
     r"(?P<call>(?i:/metadata)|:predict|:classify|:regress)?"
 )
-_HTTP_CODES = {
-    grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.FAILED_PRECONDITION: 400,
-    grpc.StatusCode.OUT_OF_RANGE: 400,
-    grpc.StatusCode.NOT_FOUND: 404,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    grpc.StatusCode.UNIMPLEMENTED: 501,
-    grpc.StatusCode.UNAVAILABLE: 503,
-    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+_CORS_HEADERS = {
+    "Access-Control-Allow-Origin": "*",
+    "Access-Control-Allow-Methods": "POST, GET",
+    "Access-Control-Allow-Headers": "Content-Type",
 }
 
 
-def rest_application(models: ModelVersions, workers: Executor) -> web.Application:
-    async def handle(request: web.Request) -> web.Response:
+class RestApi:
+    def __init__(self, core: Core, metrics_path: str | None) -> None:
+        self._core, self._metrics_path = core, metrics_path
+        self._headers = _CORS_HEADERS if core.settings.rest_api_enable_cors_support else {}
+
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        if request.raw_path == self._metrics_path:
+            return web.Response(body=self._core.metrics.text(), content_type="text/plain")
+        if not request.raw_path.lower().startswith("/v1/"):
+            raise web.HTTPNotFound
         try:
-            call, spec = _route(request)
-            if call == "status":
-                return web.json_response(_as_json(models.status(spec)))
-            if call == "metadata":
-                metadata = _as_json(models.find(spec).metadata())
-                del metadata["metadata"]["signature_def"]["@type"]
-                return web.json_response(metadata)
-            body = await asyncio.get_running_loop().run_in_executor(
-                workers, _predict, models, spec, await _read(request)
-            )
-            return web.Response(body=body, content_type="application/json")
+            body = await self._reply(request)
         except RequestError as error:
-            return web.json_response({"error": str(error)}, status=_HTTP_CODES.get(error.code, 500))
+            return web.json_response(
+                {"error": str(error)}, status=HTTP_CODES.get(error.code, 500), headers=self._headers
+            )
+        if isinstance(body, dict):
+            return web.json_response(body, headers=self._headers)
+        return web.Response(body=body, content_type="application/json", headers=self._headers)
 
-    application = web.Application(client_max_size=MAX_REQUEST_BYTES)
-    application.router.add_route("*", "/{version:[vV]1}/{rest:.*}", handle)
-    return application
+    async def _reply(self, request: web.BaseRequest) -> bytes | dict[str, Any]:
+        if request.method == "OPTIONS":
+            if not re.match(r"https?://.", request.headers.get("Origin", "")):
+                raise RequestError("An OPTIONS request needs an http or https Origin header")
+            return b""
+        verb, spec = _route(request)
+        if verb == "status":
+            return as_json(self._core.models.status(spec))
+        if verb == "metadata":
+            metadata = as_json(self._core.models.find(spec).metadata())
+            del metadata["metadata"]["signature_def"]["@type"]
+            return metadata
+        limit = self._core.settings.rest_api_timeout_in_ms
+        with self._core.request("REST", verb, spec.name) as ticket:
+            try:
+                async with asyncio.timeout(limit / 1000 or None):
+                    body = await self._read(request, ticket)
+                    servable, call = await self._core.convert(len(body), plan_call, self._core.models, spec, verb, body)
+                    return await self._core.answer(ticket, servable, call)
+            except TimeoutError:
+                if ticket.job and not ticket.job.started:
+                    raise RequestError(f"Timed out after {limit} ms in the queue", Code.RESOURCE_EXHAUSTED) from None
+                raise RequestError(f"Timed out after {limit} ms", Code.DEADLINE_EXCEEDED) from None
+
+    async def _read(self, request: web.BaseRequest, ticket: Ticket) -> bytes:
+        """The limits count a compressed body as it inflates."""
+
+        def hold(size: int) -> None:
+            if size > MAX_REQUEST_BYTES:
+                raise RequestError(f"The request is larger than the limit of {MAX_REQUEST_BYTES} bytes")
+            self._core.hold(ticket, size)
+
+        hold(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue":  # curl waits for this before a large body.
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        body = bytearray()
+        try:
+            while chunk := await request.content.readany():
+                hold(len(body) + len(chunk))
+                body += chunk
+        except web.RequestPayloadError as error:
+            raise RequestError(f"The request's body cannot be read: {error}") from None
+        except ConnectionError:
+            raise RequestError("The caller has left", Code.CANCELLED) from None
+        return bytes(body)
 
 
-def _route(request: web.Request) -> tuple[str, model_pb2.ModelSpec]:
+def _route(request: web.BaseRequest) -> tuple[str, model_pb2.ModelSpec]:
     path = _PATH.fullmatch(request.raw_path)
-    call = (path["call"] or "/status")[1:].lower() if path else ""
-    if not path or request.method != ("GET" if call in ("status", "metadata") else "POST"):
+    verb = (path["call"] or "/status")[1:].lower() if path else ""
+    if not path or request.method != ("GET" if verb in ("status", "metadata") else "POST"):
         raise RequestError(f"Malformed request: {request.method} {request.raw_path}")
-    if call in ("classify", "regress"):
-        raise RequestError(f"This server has no :{call}; use :predict", grpc.StatusCode.UNIMPLEMENTED)
-    spec = model_pb2.ModelSpec(name=unquote(path["name"] or ""))
+    name, label = (unquote((path[part] or "").encode(errors="surrogateescape")) for part in ("name", "label"))
+    spec = model_pb2.ModelSpec(name=name)
     if path["version"]:
         spec.version.value = int(path["version"])
-    if path["label"]:
-        spec.version_label = unquote(path["label"])
-    return call, spec
-
-
-async def _read(request: web.Request) -> bytes:
-    try:
-        return await request.read()
-    except web.HTTPRequestEntityTooLarge as error:
-        raise RequestError(f"The request is larger than the limit of {MAX_REQUEST_BYTES} bytes") from error
-    except web.RequestPayloadError as error:
-        raise RequestError(f"The request's body cannot be read: {error}") from error
-
-
-def _predict(models: ModelVersions, spec: model_pb2.ModelSpec, body: bytes) -> bytes:
-    request = parse_request(body)
-    servable = models.find(spec)
-    name = request.get("signature_name") or DEFAULT_SIGNATURE
-    outputs = servable.run(name, read_inputs(request, servable.signature(name)))
-    return format_outputs(outputs, as_rows="instances" in request)
-
-
-def _as_json(message: Message) -> dict[str, Any]:
-    return json_format.MessageToDict(
-        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
+    if label:
+        spec.version_label = label
+    return verb, spec

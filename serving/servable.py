@@ -1,72 +1,89 @@
 """One loaded version of a model. It may be any SavedModel: nothing here knows about BERT."""
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import grpc
-import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2
-from tensorflow_serving.apis import get_model_metadata_pb2, predict_pb2, prediction_log_pb2
+from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2
 
-from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE, WARMUP_FILE, GraphModel
+from bert_tf.checkpoints.graph_model import CALLERS_THREAD, DEFAULT_SIGNATURE, EXTRA_ASSETS, GraphModel
+from bert_tf.checkpoints.versions import read_stamp
+from bert_tf.data.answers import Arrays
 from bert_tf.errors import listing
 
-from .proto_tensors import fill_tensor, to_array
-from .status import MAX_ROWS, RequestError
+from .batching import AUTOMATIC, Batching
+from .config_files import read_batching
+from .settings import ServerSettings
+from .status import Code, RequestError
 
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
+_CODES = {code.value[0]: code for code in Code}
+_WIDTH_OUTPUTS = ("count", "length")
 
 
 class Servable:
-    def __init__(self, name: str, version: int, folder: Path) -> None:
-        """Load the version and replay its warm-up requests."""
-        self.name, self.version = name, version
-        self._graph = GraphModel(folder)
-        if (folder / WARMUP_FILE).is_file():
-            for record in tf.data.TFRecordDataset(str(folder / WARMUP_FILE)).as_numpy_iterator():
-                if (log := prediction_log_pb2.PredictionLog.FromString(record)).HasField("predict_log"):
-                    self.predict(log.predict_log.request)
+    def __init__(self, name: str, version: int, folder: Path, settings: ServerSettings) -> None:
+        self.name, self.version, self.folder, self.settings = name, version, folder, settings
+        # The stamp promises that rows are independent, and that a width output tells how much of a row is real.
+        self._is_stamped = bool(read_stamp(folder / EXTRA_ASSETS))
+        self.batching = self._batching()
+        self._graph = GraphModel(
+            folder,
+            settings.saved_model_tags.split(","),
+            settings.tensorflow_intra_op_parallelism,
+            settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self._is_stamped else 0),
+        )
+        self._offered = {key: value for key, value in self._graph.signatures.items() if not key.startswith("__")}
 
-    def signature(self, name: str) -> meta_graph_pb2.SignatureDef:
-        offered = sorted(key for key in self._graph.signatures if not key.startswith("__"))
-        if name not in offered:
-            message = f'Serving signature "{name}" not found; this model has: {listing(offered)}'
-            raise RequestError(message, grpc.StatusCode.FAILED_PRECONDITION)
-        return self._graph.signatures[name]
+    def signature(self, name: str, method: str) -> meta_graph_pb2.SignatureDef:
+        """`method` is predict, classify or regress."""
+        if (found := self._offered.get(name or DEFAULT_SIGNATURE)) is None:
+            raise RequestError(
+                f'Serving signature "{name or DEFAULT_SIGNATURE}" not found; this model has:'
+                f" {listing(sorted(self._offered))}",
+                Code.FAILED_PRECONDITION if method == "predict" else Code.INVALID_ARGUMENT,
+            )
+        suited = ("predict", "classify", "regress") if method == "predict" else (method,)
+        if (
+            self.settings.enable_signature_method_name_check
+            and found.method_name.removeprefix("tensorflow/serving/") not in suited
+        ):
+            raise RequestError(f'A signature with the method_name "{found.method_name}" cannot {method}')
+        return found
 
-    def run(
-        self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
-    ) -> dict[str, np.ndarray]:
-        for name, values in inputs.items():
-            if values.ndim and len(values) > MAX_ROWS:
-                raise RequestError(f'Input "{name}" has {len(values)} rows, and the limit is {MAX_ROWS}')
+    def run(self, signature: str, inputs: Arrays) -> Arrays:
         try:
-            return self._graph.run(signature, inputs, outputs)
+            return self._graph.run(signature, inputs)
         except tf.errors.OpError as error:
-            raise RequestError(error.message, _CODES[int(error.error_code)]) from error
+            raise RequestError(error.message, _CODES[int(error.error_code)]) from None
 
-    def predict(self, request: predict_pb2.PredictRequest) -> predict_pb2.PredictResponse:
-        name = request.model_spec.signature_name or DEFAULT_SIGNATURE
-        signature, wanted = self.signature(name), list(request.output_filter)
-        if set(request.inputs) != set(signature.inputs):
-            expected, sent = listing(sorted(signature.inputs)), listing(sorted(request.inputs))
-            raise RequestError(f"Signature {name} takes the inputs {{{expected}}}, but the request has {{{sent}}}")
-        if len(set(wanted) & set(signature.outputs)) < len(wanted):
-            raise RequestError(f"output_filter must name each at most once of: {listing(sorted(signature.outputs))}")
-        inputs = {key: to_array(key, tensor, signature.inputs[key].dtype) for key, tensor in request.inputs.items()}
-
-        response = predict_pb2.PredictResponse(model_spec=self._spec(signature_name=name))
-        for key, values in self.run(name, inputs, wanted).items():
-            fill_tensor(response.outputs[key], np.asarray(values), signature.outputs[key].dtype)
-        return response
+    def as_if_alone(self, signature: str, outputs: Arrays) -> Arrays:
+        """Cut off the padding that a request's outputs owe to its batch-mates."""
+        widths = [outputs[name] for name in _WIDTH_OUTPUTS if name in outputs]
+        if not (self._is_stamped and widths):
+            return outputs
+        width, described = widths[0].max(initial=1), self._offered[signature].outputs
+        return {
+            name: values[:, :width] if values.ndim > 1 and _has_open_width(described[name]) else values
+            for name, values in outputs.items()
+        }
 
     def metadata(self) -> get_model_metadata_pb2.GetModelMetadataResponse:
-        response = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=self._spec())
+        response = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=self.spec())
         response.metadata["signature_def"].Pack(
             get_model_metadata_pb2.SignatureDefMap(signature_def=self._graph.signatures)
         )
         return response
 
-    def _spec(self, **fields: str) -> dict[str, object]:
-        return {"name": self.name, "version": {"value": self.version}, **fields}
+    def spec(self, signature: str = "") -> model_pb2.ModelSpec:
+        return model_pb2.ModelSpec(name=self.name, version={"value": self.version}, signature_name=signature)
+
+    def _batching(self) -> Batching | None:
+        if not self.settings.enable_batching:
+            return AUTOMATIC if self.settings.enable_batching is None and self._is_stamped else None
+        if not self.settings.enable_per_model_batching_parameters:
+            return read_batching(self.settings.batching_parameters_file)
+        return read_batching(file) if (file := self.folder / "batching_params.pbtxt").is_file() else None
+
+
+def _has_open_width(tensor: meta_graph_pb2.TensorInfo) -> bool:
+    return tensor.tensor_shape.unknown_rank or tensor.tensor_shape.dim[1].size < 0

@@ -1,46 +1,53 @@
 """Runs both interfaces until the process is told to stop."""
 
 import asyncio
-import os
+import logging as python_logging
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from absl import logging
 from aiohttp import web
 
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, listing
 
+from .config_files import read_batching, read_metrics_path
+from .core import Core
 from .grpc_api import grpc_server
-from .rest_api import rest_application
-from .versions import ModelVersions
+from .models import Models
+from .rest_api import RestApi
+from .settings import ServerSettings
 
 _DRAIN_SECONDS = 30
+_REPLY_SECONDS = 5  # For the last replies to reach their callers.
 
 
-def serve(name: str, base_path: Path, host: str, port: int, rest_port: int, poll_seconds: float) -> None:
-    """Block until SIGINT or SIGTERM, then finish the requests in flight. The ports open once the model is warm."""
-    models = ModelVersions(name, base_path)
-    stop_polling = threading.Event()
-    poller = threading.Thread(target=models.poll, args=(poll_seconds, stop_polling))
-    if poll_seconds > 0:
-        poller.start()
+def serve(settings: ServerSettings) -> None:
+    """Block until SIGINT or SIGTERM, then finish the requests in flight. The ports open once the models are warm."""
+    if settings.batching_parameters_file and not settings.enable_batching:
+        raise InputError("--batching_parameters_file needs --enable_batching")
+    read_batching(settings.batching_parameters_file)  # So that a fault in it does not pass for a model's.
+    metrics_path = read_metrics_path(settings.monitoring_config_file)
+    models, stop_polling = Models(settings), threading.Event()
+    threading.Thread(target=models.poll, args=[stop_polling]).start()
     try:
-        with ThreadPoolExecutor(4 * (os.cpu_count() or 1)) as workers:
-            asyncio.run(_listen(models, workers, host, port, rest_port))
+        asyncio.run(_listen(Core(models, settings), metrics_path))
     finally:
         stop_polling.set()
 
 
-async def _listen(models: ModelVersions, workers: ThreadPoolExecutor, host: str, port: int, rest_port: int) -> None:
+async def _listen(core: Core, metrics_path: str | None) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
+    host, port, rest_port = core.settings.host, core.settings.port, core.settings.rest_api_port
     address = f"[{host}]" if ":" in host else host
-    rpc = grpc_server(models, workers)
-    rest = web.AppRunner(rest_application(models, workers), access_log=None, shutdown_timeout=_DRAIN_SECONDS)
+    rpc = await grpc_server(core)
+    silent = python_logging.Logger("rest", python_logging.CRITICAL + 1)  # aiohttp quotes a malformed request.
+    rest = web.ServerRunner(
+        web.Server(RestApi(core, metrics_path).handle, handler_cancellation=True, access_log=None, logger=silent),
+        shutdown_timeout=_REPLY_SECONDS,
+    )
     await rest.setup()
     try:
         try:
@@ -49,18 +56,19 @@ async def _listen(models: ModelVersions, workers: ThreadPoolExecutor, host: str,
             raise InputError(f"cannot listen on {address}:{port}; is it in use? Choose another --port") from error
         if rest_port:
             try:
-                await web.TCPSite(rest, host, rest_port).start()
+                await web.TCPSite(rest, host, rest_port, backlog=4096).start()
             except OSError as error:
                 raise InputError(
                     f"cannot listen on {address}:{rest_port} ({error.strerror}); choose another --rest_api_port"
                 ) from error
-        rpc.start()
-        rest_address = (
-            f"REST at http://{address}:{rest_port}/v1/models/{models.name}" if rest_port else "no --rest_api_port"
-        )
-        logging.info("Serving %s: gRPC at %s:%d, %s", models.name, address, port, rest_address)
+        await rpc.start()
+        names = core.models.names
+        path = f"/v1/models/{names[0] if len(names) == 1 else 'NAME'}"
+        rest_address = f"REST at http://{address}:{rest_port}{path}" if rest_port else "no --rest_api_port"
+        logging.info("Serving %s: gRPC at %s:%d, %s", listing(names), address, port, rest_address)
         await stop.wait()
+        for site in list(rest.sites):
+            await site.stop()
+        await core.drain(_DRAIN_SECONDS)
     finally:
-        drained = rpc.stop(_DRAIN_SECONDS)
-        await rest.cleanup()
-        drained.wait()
+        await asyncio.gather(rpc.stop(_REPLY_SECONDS), rest.cleanup())

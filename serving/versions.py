@@ -1,97 +1,96 @@
-"""Keeps the newest version of a base path loaded."""
+"""Keeps loaded the versions of one model that its policy names."""
 
-import threading
+import time
 from pathlib import Path
+from typing import NamedTuple
 
-import grpc
 from absl import logging
-from tensorflow_serving.apis import model_pb2, status_pb2
-from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse, ModelVersionStatus
+from tensorflow_serving.apis import status_pb2
+from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus
 
 from bert_tf.checkpoints.graph_model import list_versions
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, listing
 
+from .config_files import ModelConfig
 from .servable import Servable
-from .status import RequestError
+from .settings import ServerSettings
+from .status import Code
+from .warmup import warm_up
+
+
+class _Failure(NamedTuple):
+    files: object
+    tries: int
+    time: float
+    reason: str
 
 
 class ModelVersions:
-    """A new version takes over only once it is loaded and warm. One that fails leaves the old one serving."""
+    """One thread refreshes it. Others read `loaded` and `statuses`, which are replaced, never changed."""
 
-    def __init__(self, name: str, base_path: Path) -> None:
+    def __init__(self, config: ModelConfig, settings: ServerSettings) -> None:
+        self.config, self._settings = config, settings
+        self.loaded: dict[int, Servable] = {}
+        self.statuses: dict[int, ModelVersionStatus] = {}
+        self._failures: dict[Path, _Failure] = {}
+
+    def refresh(self) -> None:
+        """The old versions go only once a wanted one is loaded and warm. If none is, raise the reason."""
+        folders, count = self._candidates()
+        kept: list[int] = []
+        for version, folder in folders.items():
+            if len(kept) < count and (self._is_loaded(version, folder) or self._load(version, folder)):
+                kept.append(version)
+        if not kept:
+            raise InputError(self._failures[next(iter(folders.values()))].reason)
+        for version in self.loaded.keys() - kept:
+            # A request in flight holds its servable until it has been answered.
+            self.loaded = {number: servable for number, servable in self.loaded.items() if number != version}
+            self._record(version, ModelVersionStatus.END)
+
+    def _candidates(self) -> tuple[dict[int, Path], int]:
+        """The versions that the policy allows, highest first, and how many of them it wants."""
+        base_path, policy = Path(self.config.base_path).expanduser(), self.config.model_version_policy
         if not base_path.is_dir():
-            raise InputError(f"{base_path}: no such folder")
-        if not (versions := list_versions(base_path)):
-            hint = (
-                "; give the folder above it"
-                if (base_path / "saved_model.pb").exists()
-                else "; run bert-tf export first"
-            )
-            raise InputError(f"{base_path} holds no numbered versions{hint}")
-        self.name, self._base_path = name, base_path
-        self._statuses: dict[int, ModelVersionStatus] = {}
-        self._failed_files: object = None
-        self._load(*versions.popitem())
+            raise InputError(f"{self.config.base_path}: no such folder")
+        if not (folders := dict(reversed(list_versions(base_path).items()))):
+            hint = "give the folder above it" if (base_path / "saved_model.pb").exists() else "run bert-tf export first"
+            raise InputError(f"{base_path} holds no numbered versions; {hint}")
+        if policy.HasField("specific"):
+            if not (folders := {key: folder for key, folder in folders.items() if key in policy.specific.versions}):
+                raise InputError(f"{base_path} holds none of the versions {listing(policy.specific.versions)}")
+        elif not policy.HasField("all"):
+            return folders, policy.latest.num_versions or 1
+        return folders, len(folders)
 
-    def find(self, spec: model_pb2.ModelSpec) -> Servable:
-        current = self._current
-        if not spec.name:
-            raise RequestError("Missing model name")
-        if spec.HasField("version_label"):
-            raise RequestError(f"Unrecognized servable version label: {spec.version_label}")
-        specific = spec.HasField("version")
-        if spec.name != self.name or (specific and spec.version.value != current.version):
-            wanted = f"Specific({spec.name}, {spec.version.value})" if specific else f"Latest({spec.name})"
-            raise RequestError(f"Servable not found for request: {wanted}", grpc.StatusCode.NOT_FOUND)
-        return current
+    def _is_loaded(self, version: int, folder: Path) -> bool:
+        return version in self.loaded and self.loaded[version].folder == folder
 
-    def status(self, spec: model_pb2.ModelSpec) -> GetModelStatusResponse:
-        if not spec.name:
-            raise RequestError("Missing model name")
-        statuses = [
-            status for _, status in sorted(self._statuses.copy().items(), reverse=True) if spec.name == self.name
-        ]
-        wanted = "any versions"
-        if spec.HasField("version"):
-            statuses = [status for status in statuses if status.version == spec.version.value]
-            wanted = f"version {spec.version.value}"
-        if not statuses:
-            raise RequestError(f"Could not find {wanted} of model {spec.name}", grpc.StatusCode.NOT_FOUND)
-        return GetModelStatusResponse(model_version_status=statuses)
-
-    def poll(self, seconds: float, stop: threading.Event) -> None:
-        while not stop.wait(seconds):
-            try:
-                self._refresh()
-            except (InputError, OSError) as error:
-                logging.log_every_n_seconds(
-                    logging.ERROR, "Still serving version %d: %s", 10, self._current.version, error
-                )
-
-    def _refresh(self) -> None:
-        versions = list_versions(self._base_path)
-        if not versions or (version := max(versions)) == self._current.version:
-            return
+    def _load(self, version: int, folder: Path) -> bool:
         # A version that failed is tried again when its files change, as they do while it is being copied in.
-        files = {file: (file.stat().st_size, file.stat().st_mtime) for file in versions[version].rglob("*")}
-        if files != self._failed_files:
-            self._failed_files = files
-            old_version = self._current.version
-            self._load(version, versions[version])
-            self._failed_files = None
-            self._record(old_version, ModelVersionStatus.END)
-
-    def _load(self, version: int, folder: Path) -> None:
+        files = {file: (stat.st_size, stat.st_mtime) for file in folder.rglob("*") for stat in [file.lstat()]}
+        tries = 0
+        if (failure := self._failures.get(folder)) and failure.files == files:
+            tries, waited = failure.tries, time.monotonic() - failure.time
+            if tries > self._settings.max_num_load_retries or waited < self._settings.load_retry_interval_micros / 1e6:
+                return False
+        name = self.config.name
         self._record(version, ModelVersionStatus.LOADING)
         try:
-            self._current = Servable(self.name, version, folder)
+            servable = Servable(name, version, folder, self._settings)
+            warm_up(servable)
         except Exception as error:  # Whatever is wrong with the files, the server must outlive it.
+            reason = f"version {version} of {name} failed to load: {error}"
+            self._failures[folder] = _Failure(files, tries + 1, time.monotonic(), reason)
             self._record(version, ModelVersionStatus.END, str(error))
-            raise InputError(f"version {version} of {self.name} failed to load: {error}") from error
+            logging.error("%s", reason)
+            return False
+        self.loaded = self.loaded | {version: servable}
         self._record(version, ModelVersionStatus.AVAILABLE)
-        logging.info("Loaded version %d of %s.", version, self.name)
+        logging.info("Loaded version %d of %s.", version, name)
+        return True
 
     def _record(self, version: int, state: int, error: str = "") -> None:
-        code = grpc.StatusCode.UNKNOWN if error else grpc.StatusCode.OK
+        code = Code.UNKNOWN if error else Code.OK
         outcome = status_pb2.StatusProto(error_code=code.value[0], error_message=error)
-        self._statuses[version] = ModelVersionStatus(version=version, state=state, status=outcome)
+        self.statuses = self.statuses | {version: ModelVersionStatus(version=version, state=state, status=outcome)}

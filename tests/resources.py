@@ -1,13 +1,12 @@
 """The models, data and processes that tests run against."""
 
 import contextlib
+import http.client
 import json
 import socket
 import subprocess
 import sys
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "demo" / "support_messages.csv"
+MONITORING = ROOT / "serving" / "deploy" / "monitoring.config"
 BERT_TF = Path(sys.executable).with_name("bert-tf")
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -45,6 +45,15 @@ def weights_of(model):
     return np.concatenate([weight.numpy().ravel() for weight in model.named_weights().values()])
 
 
+def assert_same(found, expected):
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        if np.asarray(values).dtype.kind == "f":
+            np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-4, err_msg=name)
+        else:
+            assert np.asarray(found[name], object).tolist() == np.asarray(values, object).tolist(), name
+
+
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -58,12 +67,16 @@ def wait_until(condition, seconds=120):
 
 
 class Server:
-    """`bert-tf serve` in a process of its own, serving a model named `m`."""
+    """A server in a process of its own. Given a base path, it serves that as `m`."""
 
-    def __init__(self, base_path):
+    def __init__(self, base_path=None, program=(BERT_TF, "serve"), log=None, **flags):
         self.port, self.rest_port = free_ports(2)
-        flags = [f"--model_base_path={base_path}", f"--port={self.port}", f"--rest_api_port={self.rest_port}"]
-        self.process = subprocess.Popen([BERT_TF, "serve", "--model_name=m", *flags])
+        self.url = f"http://127.0.0.1:{self.rest_port}/v1/models/m"
+        self.grpc_url = f"grpc://127.0.0.1:{self.port}/m"
+        flags |= {"port": self.port, "rest_api_port": self.rest_port}
+        flags |= {"model_name": "m", "model_base_path": base_path} if base_path else {}
+        arguments = [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+        self.process = subprocess.Popen([*program, *arguments], stderr=log)
 
     def __enter__(self):
         def answers():
@@ -78,14 +91,28 @@ class Server:
         self.process.kill()
         self.process.wait()
 
-    def rest(self, path, body=None, headers=None):
+    def raw(self, path, body=None, headers=None, method=None):
+        """The status, the headers and the body."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(f"http://127.0.0.1:{self.rest_port}{path}", data, headers or {})
-        try:
-            with urllib.request.urlopen(request, timeout=60) as response:
-                return response.status, json.load(response)
-        except urllib.error.HTTPError as error:
-            return error.code, json.load(error)
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.rest_port, timeout=60)) as connection:
+            connection.request(method or ("GET" if data is None else "POST"), path, data, headers or {})
+            response = connection.getresponse()
+            return response.status, response.headers, response.read()
+
+    def rest(self, path, body=None, headers=None, method=None):
+        status, _, reply = self.raw(path, body, headers, method)
+        return status, json.loads(reply)
 
     def predict(self, **body):
         return self.rest("/v1/models/m:predict", body)
+
+    def states(self, name="m"):
+        statuses = self.rest(f"/v1/models/{name}")[1].get("model_version_status", [])
+        return {int(each["version"]): each["state"] for each in statuses}
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        text = self.raw("/monitoring/prometheus/metrics")[2].decode()
+        series = [line for line in text.splitlines() if line.startswith(f":tensorflow:serving:{name}{{")]
+        wanted = [f'{key}="{value}"' for key, value in labels.items()]
+        return sum(float(line.split()[-1]) for line in series if all(label in line for label in wanted))

@@ -24,6 +24,7 @@ def test_the_wheel_holds_all_the_source_under_one_name(tmp_path):
         f"{home}/{file.relative_to(source / folder)}"
         for folder, home in FOLDERS.items()
         for file in (source / folder).rglob("*.*")
+        if file.parent.name != "deploy"
     }
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)

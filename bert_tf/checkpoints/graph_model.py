@@ -13,8 +13,13 @@ from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 from bert_tf.errors import InputError
 
 DEFAULT_SIGNATURE = "serving_default"
+SETTINGS_SIGNATURE = "settings"
 EXTRA_ASSETS = "assets.extra"
 WARMUP_FILE = f"{EXTRA_ASSETS}/tf_serving_warmup_requests"
+# As `inter_op_threads`. Our graphs are one chain of ops, which only loses time in passing between threads.
+CALLERS_THREAD = -1
+
+Runner = tuple[list[str], list[str], Callable[..., list[np.ndarray]]]  # Input names, output names, the graph.
 
 
 class GraphModel:
@@ -24,29 +29,41 @@ class GraphModel:
     each input's shape with the signature's, which TF Serving does not, and parses its arguments on every call.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._session = tf.compat.v1.Session(graph=tf.Graph())
+    def __init__(
+        self,
+        folder: Path,
+        tags: Sequence[str] = ("serve",),
+        intra_op_threads: int = 0,
+        inter_op_threads: int = CALLERS_THREAD,
+    ) -> None:
+        config = config_pb2.ConfigProto(
+            intra_op_parallelism_threads=intra_op_threads, inter_op_parallelism_threads=inter_op_threads
+        )
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
-            self.meta_graph = SavedModelLoader(str(folder)).load(self._session, [tf.saved_model.SERVING])
+            self.meta_graph = SavedModelLoader(str(folder)).load(self._session, tags)
         except (OSError, DecodeError, RuntimeError, ValueError, tf.errors.OpError) as error:
             reason = str(error).strip().splitlines()[0]
             raise InputError(f"{folder} is not a whole SavedModel: {reason}") from error
         self.signatures = self.meta_graph.signature_def
-        self._callables: dict[tuple[str, ...], Callable[..., list[np.ndarray]]] = {}
+        self._runners: dict[str, Runner] = {}
 
-    def run(
-        self, signature: str, inputs: Mapping[str, np.ndarray], outputs: Sequence[str] = ()
-    ) -> dict[str, np.ndarray]:
-        """Return the named outputs, or all of them. Strings go in and come out as bytes."""
-        definition = self.signatures[signature]
-        feeds, fetches = sorted(definition.inputs), sorted(outputs or definition.outputs)
-        if (key := (signature, *fetches)) not in self._callables:
+    def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Strings go in and come out as bytes."""
+        if signature not in self._runners:
+            definition = self.signatures[signature]
+            feeds, fetches = sorted(definition.inputs), sorted(definition.outputs)
             options = config_pb2.CallableOptions(
                 feed=[definition.inputs[name].name for name in feeds],
                 fetch=[definition.outputs[name].name for name in fetches],
             )
-            self._callables[key] = self._session._make_callable_from_options(options)
-        return dict(zip(fetches, self._callables[key](*(inputs[name] for name in feeds)), strict=True))
+            self._runners[signature] = feeds, fetches, self._session._make_callable_from_options(options)
+        feeds, fetches, function = self._runners[signature]
+        values = function(*(inputs[name] for name in feeds))
+        return {
+            name: np.asarray(value, object if isinstance(value, bytes) else None)
+            for name, value in zip(fetches, values, strict=True)
+        }
 
 
 def list_versions(base_path: Path) -> dict[int, Path]:

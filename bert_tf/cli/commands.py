@@ -1,6 +1,7 @@
 """The commands and their flags. Nothing here imports TensorFlow."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from bert_tf.data.column_names import key
 from bert_tf.data.glue import GLUE
 from bert_tf.modeling.config import BertConfig
 from bert_tf.pretraining.recipe import MASK_UNITS, OBJECTIVES, SENTENCE_TASKS
+from bert_tf.serving.settings import ServerSettings
 from bert_tf.training.recipe import OPTIMIZERS, PRECISIONS, STRATEGIES, Recipe
 
 TASK_NAMES = ("classify", "multi_label", "regress", "tag", "qa", "choice", "embed", "features", "fill_mask")
@@ -35,8 +37,10 @@ def typed_flags(values: flags.FlagValues, names: Iterable[str]) -> dict[str, Any
     return {name: values[name].value for name in names if name in values and values[name].present}
 
 
-def _port(name: str, default: int, help: str, **kwargs: Any) -> None:
-    flags.DEFINE_integer(name, default, help, lower_bound=0, upper_bound=65535, **kwargs)
+def _server_flag(field: dataclasses.Field[Any]) -> Flag:
+    number = functools.partial(flags.DEFINE_integer, lower_bound=0, upper_bound=field.metadata["highest"])
+    kinds: dict[Any, Any] = {str: flags.DEFINE_string, int: number}
+    return Flag(field.name, field.metadata["help"], kinds.get(field.type, flags.DEFINE_bool), field.default)
 
 
 def _one_of(*values: str) -> Callable[..., Any]:
@@ -66,7 +70,9 @@ def _recipe_flag(name: str, help: str, define: Callable[..., Any]) -> Flag:
 _TASK = Flag(
     "task", f"One of {', '.join(TASK_NAMES)}; or of {', '.join(GLUE)}. (default: from the model or the file)", _task
 )
-_TRAINED_MODEL = Flag("model", "A Hub name, a model folder or a SavedModel export.", required=True)
+_TRAINED_MODEL = Flag(
+    "model", "A Hub name, a model folder, an export, or an address: http://HOST:PORT/v1/models/NAME.", required=True
+)
 _MAX_LENGTH = Flag("max_length", "Tokens that the encoder reads at once. (default: the model's)", flags.DEFINE_integer)
 _SETTING_FLAGS = [
     _MAX_LENGTH,
@@ -233,19 +239,7 @@ COMMANDS = {
         ],
     ),
     "serve": Command(
-        "Serve the newest version of an export over TF Serving's gRPC and REST interfaces.",
-        [
-            Flag("model_base_path", "The folder that holds the numbered versions.", required=True),
-            Flag("model_name", "The name that clients ask for.", default="default"),
-            Flag("port", "The gRPC port.", _port, 8500),
-            Flag("rest_api_port", "The REST port; 0 turns REST off.", _port, 0),
-            Flag("host", "The address to listen on.", default="127.0.0.1"),
-            Flag(
-                "file_system_poll_wait_seconds",
-                "How often to look for a new version; 0 never does.",
-                flags.DEFINE_integer,
-                1,
-            ),
-        ],
+        "Serve SavedModels over TF Serving's gRPC and REST interfaces.",
+        [_server_flag(field) for field in dataclasses.fields(ServerSettings)],
     ),
 }

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from absl import flags
 
 from bert_tf.cli.commands import SETTINGS, typed_flags
+from bert_tf.cli.served import served_model
 from bert_tf.data.glue import GLUE
 from bert_tf.data.labelled import Labelled
 from bert_tf.data.sources import Example, Source
 from bert_tf.errors import InputError, RowError
+from bert_tf.serving.addresses import is_address
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.loading import load
 from bert_tf.tasks.task import Task
@@ -41,7 +43,10 @@ def task_name(values: flags.FlagValues) -> str | None:
 
 
 def load_model(values: flags.FlagValues) -> Any:
-    return load(values.model, task_name(values), **typed_flags(values, SETTINGS))
+    task, settings = task_name(values), typed_flags(values, SETTINGS)
+    if is_address(values.model):
+        return served_model(values.model, task, settings)
+    return load(values.model, task, **settings)
 
 
 def sources(paths: Sequence[str], pattern: str, values: flags.FlagValues, task: Task | None = None) -> list[Source]:

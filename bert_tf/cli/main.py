@@ -49,7 +49,7 @@ def define_flags(command: Command) -> flags.FlagValues:
 def _help(name: str, values: flags.FlagValues) -> str:
     lines = [f"Usage: bert-tf {name} FLAGS", "", COMMANDS[name].summary, ""]
     for flag in COMMANDS[name].flags:
-        note = " (required)" if flag.required else "" if flag.default is None else f" (default: {flag.default})"
+        note = " (required)" if flag.required else "" if flag.default in (None, "") else f" (default: {flag.default})"
         lines += [f"  --{flag.name}", f"      {values[flag.name].help}{note}"]
     return "\n".join(lines)
 

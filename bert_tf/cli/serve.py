@@ -1,18 +1,10 @@
 """`bert-tf serve`"""
 
-from pathlib import Path
-
 from absl import flags
 
 from bert_tf.serving.server import serve
+from bert_tf.serving.settings import ServerSettings
 
 
 def run(values: flags.FlagValues) -> None:
-    serve(
-        values.model_name,
-        Path(values.model_base_path).expanduser(),
-        values.host,
-        values.port,
-        values.rest_api_port,
-        values.file_system_poll_wait_seconds,
-    )
+    serve(ServerSettings(**values.flag_values_dict()))

@@ -9,13 +9,12 @@ import tensorflow as tf
 import tqdm
 from absl import logging
 
+from bert_tf.data.answers import Arrays, joined
 from bert_tf.data.labelled import Labelled, Streamed
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, as_request, in_batches, row_count, text_batches
 from bert_tf.errors import InputError
 from bert_tf.tasks.reports import Report
 from bert_tf.tasks.task import Task
-
-Arrays = dict[str, np.ndarray]
 
 
 class Answerer:
@@ -121,30 +120,6 @@ class Answerer:
 def warn_of_truncation(truncated: int, total: int) -> None:
     if truncated:
         logging.warning("%d of %d texts were longer than the model's max_length, and were cut.", truncated, total)
-
-
-def to_numpy(answers: Mapping[str, Any]) -> Arrays:
-    """Convert to arrays, with `str` in place of TensorFlow's bytes."""
-    arrays = {name: np.asarray(answers[name]) for name in sorted(answers)}
-    decode = np.frompyfunc(bytes.decode, 1, 1)
-    return {name: decode(array) if array.dtype == object else array for name, array in arrays.items()}
-
-
-def joined(parts: list[Arrays]) -> Arrays:
-    """Concatenate batches, padding an output whose width varies as the graph does."""
-
-    def join(arrays: list[np.ndarray]) -> np.ndarray:
-        first, width = arrays[0], max(array.shape[1:2] for array in arrays)
-        if len(arrays) == 1 or all(array.shape[1:2] == width for array in arrays):
-            return first if len(arrays) == 1 else np.concatenate(arrays)
-        whole = np.full(
-            (sum(map(len, arrays)), *width, *first.shape[2:]), "" if first.dtype == object else 0, first.dtype
-        )
-        for array, end in zip(arrays, np.cumsum(list(map(len, arrays))), strict=True):
-            whole[end - len(array) : end, : array.shape[1]] = array
-        return whole
-
-    return {name: join([part[name] for part in parts]) for name in parts[0]}
 
 
 def _rows(answers: Arrays, task: Task) -> Iterator[dict[str, Any]]:

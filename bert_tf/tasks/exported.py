@@ -1,12 +1,13 @@
-"""Predicts with a SavedModel export, in this process."""
+"""Predicts with an export, wherever its signatures run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from bert_tf.checkpoints.graph_model import GraphModel, list_versions
-from bert_tf.tasks.answering import Answerer, Arrays, to_numpy
+from bert_tf.checkpoints.graph_model import list_versions
+from bert_tf.data.answers import Arrays
+from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.task import Task
 
 
@@ -21,9 +22,8 @@ def find_export(path: Path) -> Path | None:
 class ExportedModel(Answerer):
     """Has the `labels`, `predict` and `score` of the model that it was exported from."""
 
-    def __init__(self, folder: Path, task: Task) -> None:
-        self.task = task
-        self._graph = GraphModel(folder)
+    def __init__(self, task: Task, call: Callable[[str, Mapping[str, np.ndarray]], Arrays]) -> None:
+        self.task, self._call = task, call
 
     def run(self, signature: str, request: Mapping[str, np.ndarray]) -> Arrays:
-        return to_numpy(self._graph.run(signature, request))
+        return self._call(signature, request)

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.graph_model import EXTRA_ASSETS
+from bert_tf.checkpoints.graph_model import EXTRA_ASSETS, GraphModel
 from bert_tf.checkpoints.heads import stored_task
 from bert_tf.checkpoints.versions import read_stamp
+from bert_tf.data.answers import to_numpy
 from bert_tf.errors import InputError, listing
 from bert_tf.tasks.choice import MultipleChoice
 from bert_tf.tasks.classify import TextClassifier
@@ -18,6 +19,7 @@ from bert_tf.tasks.multi_label import MultiLabelClassifier
 from bert_tf.tasks.qa import QuestionAnswerer
 from bert_tf.tasks.regress import TextRegressor
 from bert_tf.tasks.tag import TokenTagger
+from bert_tf.tasks.task import Task
 from bert_tf.tasks.task_model import TaskModel
 
 _MODELS: tuple[type[TaskModel], ...] = (
@@ -43,11 +45,17 @@ def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -
         return load_trainable(name_or_folder, task, **settings)
     if not (stored := read_stamp(export / EXTRA_ASSETS)):
         raise InputError(f"{export} is a SavedModel, but not one that bert-tf exported")
+    exported, graph = exported_task(name_or_folder, stored, task, settings), GraphModel(export)
+    return ExportedModel(exported, lambda signature, request: to_numpy(graph.run(signature, request)))
+
+
+def exported_task(source: str | Path, stored: dict[str, Any], task: str | None, settings: dict[str, Any]) -> Task:
+    """The task that an export's stored settings describe, if the caller asks for nothing else."""
     if settings or task not in (None, stored["task"]):
         fixed = listing(settings) or "task"
-        raise InputError(f'{name_or_folder} is an export for "{stored["task"]}", so its {fixed} cannot be changed')
+        raise InputError(f'{source} is an export for "{stored["task"]}", so its {fixed} cannot be changed')
     task_type = _model_type(stored["task"]).task_type
-    return ExportedModel(export, task_type(**task_type.own_settings(stored)))
+    return task_type(**task_type.own_settings(stored))
 
 
 def load_trainable(name_or_folder: str | Path, task: str | None = None, **settings: Any) -> TaskModel:

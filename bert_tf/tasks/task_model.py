@@ -16,12 +16,12 @@ from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.checkpoints.folder import Checkpoint, Weights, stored_tensors, write_folder
 from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
 from bert_tf.checkpoints.heads import stored_task
+from bert_tf.data.answers import Arrays, to_numpy
 from bert_tf.data.batching import Features, mapped
 from bert_tf.errors import InputError, listing
 from bert_tf.modeling import lora
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.modeling.layers import Dense, set_policy
-from bert_tf.tasks.answering import Arrays, to_numpy
 from bert_tf.tasks.fitting import Data, FittedModel
 from bert_tf.tasks.task import Answers, Task
 from bert_tf.tokenization.tokenizer import Tokenizer

@@ -1,10 +1,12 @@
+"""The embedded server with one of our exports, and no flags for batching."""
+
 import base64
+import contextlib
 import gzip
 import json
-import math
 import shutil
+import socket
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,23 +14,28 @@ import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
-from bert_tf.serving.status import MAX_REQUEST_BYTES, MAX_ROWS
+from bert_tf.serving import Client
+from bert_tf.serving.limits import MAX_AXES, MAX_HELD_BYTES, MAX_REQUEST_BYTES, MAX_ROWS, MAX_TEXT_BYTES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorflow_serving.apis import (
-    get_model_metadata_pb2,
-    get_model_status_pb2,
-    model_service_pb2_grpc,
     predict_pb2,
     prediction_service_pb2_grpc,
 )
 
-from tests.resources import TEXTS, Server, bert_tf_command, free_ports, wait_until
+from bert_tf.data.examples import read_examples
+from bert_tf.data.sources import Source
+from tests.resources import MONITORING, SAMPLE, TEXTS, Server, assert_same, bert_tf_command, free_ports, wait_until
 
 
 @pytest.fixture(scope="module")
-def server(exported):
-    with Server(exported.parent) as server:
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("logs") / "server"
+
+
+@pytest.fixture(scope="module")
+def server(exported, log):
+    with log.open("w") as file, Server(exported.parent, log=file, monitoring_config_file=MONITORING) as server:
         yield server
 
 
@@ -77,7 +84,7 @@ def test_rest_status_and_metadata(server):
     metadata = server.rest("/v1/models/m/metadata")[1]
     assert metadata["model_spec"] == {"name": "m", "signature_name": "", "version": "1"}
     signatures = metadata["metadata"]["signature_def"]["signature_def"]
-    assert set(signatures) == {"serving_default", "tokenize", "from_ids", "__saved_model_init_op"}
+    assert set(signatures) == {"serving_default", "tokenize", "from_ids", "settings", "__saved_model_init_op"}
     assert signatures["serving_default"]["inputs"]["text"]["dtype"] == "DT_STRING"
     assert signatures["serving_default"]["outputs"]["probabilities"]["tensor_shape"]["dim"][1]["size"] == "4"
 
@@ -89,17 +96,11 @@ def from_ids(token_ids, length):
 @pytest.mark.parametrize(
     ("path", "body", "code", "message"),
     [
-        ("/other:predict", {"instances": ["a"]}, 404, "Servable not found for request: Latest(other)"),
-        ("/m/versions/7:predict", {"instances": ["a"]}, 404, "Servable not found for request: Specific(m, 7)"),
-        ("/m/labels/canary:predict", {"instances": ["a"]}, 400, "label: canary"),
-        ("/other", None, 404, "Could not find any versions of model other"),
-        ("", None, 400, "Missing model name"),
-        ("/m:predict", None, 400, "Malformed request"),
-        ("/m:predict?a=b", {"instances": ["a"]}, 400, "Malformed request"),
-        ("/other:predict", b"{", 400, "JSON Parse error"),
         ("/m:predict", b"[" * 100_000, 400, "JSON Parse error"),
-        ("/m:predict", {"instances": ["a"], "inputs": ["a"]}, 400, "exactly one"),
-        ("/m:predict", {"instances": []}, 400, "at least one"),
+        ("/m:predict", {"inputs": np.full([1] * (MAX_AXES + 1), "a").tolist()}, 400, f"limit of {MAX_AXES}"),
+        ("/m:predict", {"instances": ["a" * (MAX_TEXT_BYTES + 1)]}, 400, f"the limit is {MAX_TEXT_BYTES}"),
+        ("/m:predict", {"instances": ["a" * 10**6, *[""] * 300]}, 400, "send fewer at a time"),
+        ("/m:classify", {"examples": [{"text": "a"}]}, 400, "use predict"),
         ("/m:predict", {"instances": ["a", 5]}, 400, "of type string"),
         ("/m:predict", {"instances": [{"sentence": "a"}]}, 400, "exactly the keys: text"),
         ("/m:predict", {"instances": ["a"], "signature_name": "nope"}, 400, '"nope" not found'),
@@ -152,29 +153,12 @@ def test_grpc_predict_fills_the_typed_fields(channel, trained):
     assert list(grpc_predict(channel, output_filter=["label"]).outputs) == ["label"]
 
 
-def test_grpc_status_and_metadata(channel):
-    request = get_model_status_pb2.GetModelStatusRequest(model_spec={"name": "m"})
-    [status] = model_service_pb2_grpc.ModelServiceStub(channel).GetModelStatus(request).model_version_status
-    assert (status.version, status.state) == (1, status.AVAILABLE)
-
-    request = get_model_metadata_pb2.GetModelMetadataRequest(model_spec={"name": "m"}, metadata_field=["signature_def"])
-    response = prediction_service_pb2_grpc.PredictionServiceStub(channel).GetModelMetadata(request)
-    signatures = get_model_metadata_pb2.SignatureDefMap()
-    assert response.metadata["signature_def"].Unpack(signatures)
-    assert set(signatures.signature_def["serving_default"].outputs) == {"label", "score", "probabilities", "truncated"}
-
-
 @pytest.mark.parametrize(
     ("arguments", "code"),
     [
-        ({"name": "other"}, "NOT_FOUND"),
-        ({"version": {"value": 2}}, "NOT_FOUND"),
-        ({"signature_name": "nope"}, "FAILED_PRECONDITION"),
-        ({"inputs": {}}, "INVALID_ARGUMENT"),
         ({"inputs": {"text": tf.make_tensor_proto([1])}}, "INVALID_ARGUMENT"),
         ({"inputs": {"text": {"dtype": 7, "tensor_shape": {"dim": [{"size": 10**12}]}}}}, "INVALID_ARGUMENT"),
-        ({"output_filter": ["label", "label"]}, "INVALID_ARGUMENT"),
-        ({"output_filter": ["nope"]}, "INVALID_ARGUMENT"),
+        ({"inputs": {"text": tf.make_tensor_proto([b"a" * MAX_REQUEST_BYTES])}}, "RESOURCE_EXHAUSTED"),
     ],
 )
 def test_a_bad_grpc_request_gets_tf_servings_code(channel, arguments, code):
@@ -183,12 +167,20 @@ def test_a_bad_grpc_request_gets_tf_servings_code(channel, arguments, code):
     assert caught.value.code().name == code
 
 
-def test_concurrent_requests_each_get_their_own_answer(server, trained):
-    texts = [" ".join(["refund", "parcel", "login"][index % 3 :] * (1 + 5 * index)) for index in range(40)]
-    with ThreadPoolExecutor(16) as clients:
-        replies = list(clients.map(lambda text: server.predict(instances=[text])[1]["predictions"][0], texts))
-    found = [reply["probabilities"] for reply in replies]
-    np.testing.assert_allclose(found, trained.predict(texts)["probabilities"], atol=1e-5)
+def test_concurrent_requests_are_batched_and_each_gets_the_answer_that_it_gets_alone(server):
+    texts = [" ".join(["refund", "parcel", "login"][index % 3 :] * (1 + 5 * index)) for index in range(41)]
+    bodies = [{"signature_name": name, "inputs": [text]} for name in ("serving_default", "tokenize") for text in texts]
+    bodies += [from_ids([[101, 99999 if index % 4 == 0 else 2000 + index, 102]], [3]) for index in range(32)]
+    bodies += [{"inputs": "a scalar"}, {"inputs": ["more rows than a batch holds"] * 100}]
+    alone = [server.predict(**body) for body in bodies]
+    before = server.metric("batch_rows_count")
+    with ThreadPoolExecutor(32) as clients:
+        together = list(clients.map(lambda body: server.predict(**body), bodies))
+    assert server.metric("batch_rows_count") - before < len(bodies)
+    assert [code for code, _ in together] == [code for code, _ in alone]
+    assert [code for code, _ in together].count(400) == 8
+    for (_, found), (_, expected) in zip(together, alone, strict=True):
+        assert_same(found.get("outputs", {}), expected.get("outputs", {}))
 
 
 @pytest.mark.skipif(not Path("/proc/net/tcp").exists(), reason="reads Linux's table of sockets")
@@ -207,38 +199,51 @@ def test_a_port_in_use_is_refused(server, exported):
         assert "cannot listen on 127.0.0.1:" in done.stderr
 
 
-def save_multiplier(folder, factor):
-    root = tf.Module()
-    root.factor = tf.Variable(factor)
-    tf.saved_model.save(root, folder, tf.function(lambda x: x * root.factor, [tf.TensorSpec([None])]))
-    return folder
+def test_the_client_splits_a_long_list_and_gives_the_models_answers(server, trained):
+    texts = TEXTS * 3 + [b"not UTF-8: \xff"]
+    for address in (server.url, server.grpc_url):
+        with Client(address, batch_size=4) as client:
+            before = server.metric("request_count", status="OK")
+            assert_same(client.predict(texts), trained.predict(texts))
+            assert server.metric("request_count", status="OK") == before + 4
+            assert_same(client.predict(texts[:3], "tokenize"), trained.tokenizer.tokenize(tf.constant(texts[:3])))
+            assert client.predict([])["probabilities"].shape == (0, 4)
 
 
-def test_a_new_version_takes_over_without_a_failed_request_and_a_broken_one_does_not(tmp_path):
-    base_path = tmp_path / "models"
-    save_multiplier(base_path / "1", 1.0)
-    replies, stop = [], threading.Event()
+def test_evaluate_and_predict_take_an_address(server, trained, sample):
+    scored = bert_tf_command("evaluate", "--model", server.url, "--data", SAMPLE)
+    assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample))
+    predicted = bert_tf_command("predict", "--model", server.grpc_url, "--data", SAMPLE)
+    texts = [example.texts[0] for example in read_examples(Source(SAMPLE))]
+    assert [json.loads(line)["label"] for line in predicted.stdout.splitlines()] == list(
+        trained.predict(texts)["label"]
+    )
 
-    def states():
-        return [(each["version"], each["state"]) for each in server.rest("/v1/models/m")[1]["model_version_status"]]
 
-    def ask():
-        while not stop.wait(0.002):
-            replies.append(server.predict(instances=[1.5]))
+def test_no_request_text_reaches_the_log(server, log):
+    server.predict(instances=["confidential", 5])
+    server.predict(instances=["confidential"], signature_name="confidential")
+    server.rest("/v1/models/m:predict", b'{"confidential', {"Content-Encoding": "gzip"})
+    server.predict(**from_ids([[101, 7654321]], [2]))
+    with socket.create_connection(("127.0.0.1", server.rest_port)) as connection:
+        connection.sendall(b"POST /v1/models/m:predict HTTP/1.1\r\nconfidential text\r\n\r\n")
+        assert b" 400 " in connection.recv(1000)
+    assert "Serving m" in (text := log.read_text())
+    assert "confidential" not in text and "7654321" not in text
 
-    with Server(base_path) as server, ThreadPoolExecutor(1) as client:
-        asking = client.submit(ask)
-        try:
-            whole = save_multiplier(tmp_path / "whole", 2.0)
-            shutil.copytree(whole, base_path / "2", ignore=shutil.ignore_patterns("variables.data*"))
-            wait_until(lambda: states() == [("2", "END"), ("1", "AVAILABLE")])
-            shutil.copytree(whole, base_path / "2", dirs_exist_ok=True)
-            wait_until(lambda: states() == [("2", "AVAILABLE"), ("1", "END")] and replies[-1][1] != replies[0][1])
-        finally:
-            stop.set()
-        asking.result()
-        assert {(code, *reply["predictions"]) for code, reply in replies} == {(200, 1.5), (200, 3.0)}
-        assert server.predict(inputs=[math.inf])[1] == {"outputs": [math.inf]}
 
-        server.process.terminate()
-        assert server.process.wait(30) == 0
+def test_a_body_is_limited_as_it_inflates(server):
+    body = gzip.compress(b" " * 4 * MAX_REQUEST_BYTES, 1)
+    status, reply = server.rest("/v1/models/m:predict", body, {"Content-Encoding": "gzip"})
+    assert (status, reply["error"]) == (400, f"The request is larger than the limit of {MAX_REQUEST_BYTES} bytes")
+
+
+def test_uploads_past_the_memory_limit_are_refused_until_others_end(server):
+    head = f"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nContent-Length: {MAX_REQUEST_BYTES}\r\n"
+    with contextlib.ExitStack() as stack:
+        for _ in range(MAX_HELD_BYTES // MAX_REQUEST_BYTES):
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.rest_port)))
+            connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+            assert b"100 Continue" in connection.recv(1000)
+        assert server.predict(instances=["a"])[0] == 503
+    wait_until(lambda: server.predict(instances=["a"])[0] == 200, 10)

@@ -1,22 +1,29 @@
 """What holds for each task, on BERT-Tiny fine-tuned on a few rows."""
 
+import dataclasses
+import functools
 from typing import Any, NamedTuple
+from unittest import mock
 
-import grpc
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 import transformers
-from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+from bert_tf.serving import Client
+from bert_tf.serving.batching import run_together
+from bert_tf.serving.config_files import read_batching
+from bert_tf.serving.limits import checked_size
+from bert_tf.serving.servable import Servable
+from bert_tf.serving.settings import ServerSettings
 
 import bert_tf
 from bert_tf.cli.commands import TASK_NAMES
-from bert_tf.data.texts import as_request
-from bert_tf.tasks.answering import to_numpy
+from bert_tf.cli.served import served_model
+from bert_tf.data.texts import as_request, strings
 from bert_tf.tasks.loading import TASKS
-from tests.resources import TINY, Server, wait_until
+from tests.resources import ROOT, TINY, Server, assert_same, wait_until
 
 HARD = ["😀 Ada 在北京 met Bob", "", "مَرْحَبًا Ada", "a long way to Paris, said Ada. " * 30, "Cafe\u0301 [MASK] Bob"]
 SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
@@ -87,15 +94,6 @@ def serve(tmp_path_factory):
         server.__exit__()
 
 
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    for name, values in expected.items():
-        if np.asarray(values).dtype.kind == "f":
-            np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-4, err_msg=name)
-        else:
-            assert np.asarray(found[name], object).tolist() == np.asarray(values, object).tolist(), name
-
-
 def test_the_command_line_names_every_task():
     assert set(TASK_NAMES) == set(TASKS) == {"classify", *CASES}
 
@@ -120,22 +118,41 @@ def test_an_answer_does_not_depend_on_its_batch(fitted):
     assert {len(values) for values in model.predict([]).values()} == {0}
 
 
-def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, serve):
-    model, case = fitted
-    folder, server = serve(model)
-    expected, request = model.predict(case.hard), as_request(model.task.columns(case.hard))
-    as_json = {
-        name: (np.frompyfunc(bytes.decode, 1, 1)(v) if v.dtype == object else v).tolist() for name, v in request.items()
-    }
-    status, reply = server.rest(f"/v1/models/m/versions/{folder.name}:predict", {"inputs": as_json})
-    assert status == 200, reply
-    assert_same(reply["outputs"], expected)
+@pytest.fixture(scope="module")
+def served(fitted, serve):
+    return serve(fitted[0])
 
-    inputs = {name: tf.make_tensor_proto(values) for name, values in request.items()}
-    with grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel:
-        stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
-        outputs = stub.Predict(predict_pb2.PredictRequest(model_spec={"name": "m"}, inputs=inputs), timeout=60).outputs
-    assert_same(to_numpy({name: tf.make_ndarray(outputs[name]) for name in outputs}), expected)
+
+def test_every_signature_obeys_tf_servings_batching_rules(fitted, served):
+    """The server's own merging pads with a request's first element, fills the batch up and cuts only axis 0."""
+    model, case = fitted
+    servable = Servable("m", 1, served[0], ServerSettings())
+    rules = dataclasses.replace(read_batching(ROOT / "serving/deploy/batching.config"), allowed_batch_sizes=(16, 256))
+    requests = {name: [] for name in Client(served[1].url).signatures()}
+    for x in (*([row] for row in case.hard), *model.task.samples(HARD[:2]), *model.task.samples(HARD[2:])):
+        columns = model.task.columns(x)
+        requests[model.task.signature(columns)].append(as_request(columns))
+    for texts in (HARD[:1], HARD[1:2], HARD[2:]):
+        requests["tokenize"].append(text := {"text": strings(texts, "text")})
+        requests["settings"].append(text)
+        tokens = servable.run("tokenize", text)
+        ids = {name: tokens[name] for name in ("token_ids", "length")}
+        requests["from_ids"].append(ids | ({"segment_ids": ids["token_ids"] % 2} if model.task.reads_pairs else {}))
+
+    for name, parts in requests.items():
+        assert len(parts) > 1 and all(rules.accepts(part, checked_size(part)) for part in parts)
+        run = mock.Mock(wraps=functools.partial(servable.run, name))
+        outcomes = run_together(run, parts, rules)
+        assert run.call_count == 1
+        for part, outputs in zip(parts, outcomes, strict=True):
+            assert_same(servable.as_if_alone(name, outputs), servable.run(name, part))
+
+
+def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, served):
+    (model, case), (folder, server) = fitted, served
+    expected = model.predict(case.hard)
+    for address in (server.url, server.grpc_url):
+        assert_same(served_model(address, None, {}).predict(case.hard), expected)
 
     exported = bert_tf.load(folder)
     assert_same(exported.predict(case.hard), expected)

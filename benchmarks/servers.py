@@ -1,0 +1,87 @@
+"""`bert-tf serve` in a process of its own, and light callers for putting it under load."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Self
+
+import aiohttp
+import grpc
+import orjson
+from timing import process_megabytes
+
+PATH = "/v1/models/default"
+
+
+class Server:
+    def __init__(self, base_path: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+            self.port, self.rest_port = first.getsockname()[1], second.getsockname()[1]
+        flags = [f"--model_base_path={base_path}", f"--port={self.port}", f"--rest_api_port={self.rest_port}"]
+        start = time.perf_counter()
+        self._process = subprocess.Popen([Path(sys.executable).with_name("bert-tf"), "serve", *flags])
+        while self._process.poll() is None:
+            with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.rest_port)):
+                self.ready_seconds = time.perf_counter() - start
+                return
+            time.sleep(0.05)
+        sys.exit("the server did not start")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self._process.terminate()
+        self._process.wait()
+
+    def megabytes(self) -> int:
+        return process_megabytes(self._process.pid, "VmRSS")
+
+
+class RefusedError(Exception):
+    """Its argument is the HTTP code or the name of the gRPC code."""
+
+
+class Callers:
+    """`rest` and `grpc` each go from texts to their flattened probabilities."""
+
+    def __init__(self, server: Server) -> None:
+        from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+
+        self.session = aiohttp.ClientSession(
+            f"http://127.0.0.1:{server.rest_port}", connector=aiohttp.TCPConnector(limit=0)
+        )
+        self._channel = grpc.aio.insecure_channel(f"127.0.0.1:{server.port}", [("grpc.enable_http_proxy", 0)])
+        self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
+        self._request_type = predict_pb2.PredictRequest
+
+    async def __aenter__(self) -> Self:
+        await self._channel.channel_ready()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.gather(self.session.close(), self._channel.close())
+
+    async def rest(self, texts: list[str]) -> list[float]:
+        async with self.session.post(f"{PATH}:predict", data=orjson.dumps({"instances": texts})) as response:
+            reply = orjson.loads(await response.read())
+        if response.status != 200:
+            raise RefusedError(response.status)
+        return [value for row in reply["predictions"] for value in row["probabilities"]]
+
+    async def grpc(self, texts: list[str], name: str = "text") -> list[float]:
+        text = {"dtype": "DT_STRING", "tensor_shape": {"dim": [{"size": len(texts)}]}}
+        request = self._request_type(
+            model_spec={"name": "default"}, inputs={name: text | {"string_val": map(str.encode, texts)}}
+        )
+        try:
+            return list((await self._stub.Predict(request, timeout=30)).outputs["probabilities"].float_val)
+        except grpc.RpcError as error:
+            raise RefusedError(error.code().name) from None

@@ -1,0 +1,125 @@
+"""Calls a model on TF Serving or on `bert-tf serve`."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from bert_tf.data.answers import Arrays, joined
+from bert_tf.errors import InputError, listing
+
+from .addresses import Address
+from .status import RequestError
+
+_PART_BYTES = 2**20  # JSON may take six times as many.
+_DTYPES = {"DT_STRING": "object", "DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_HALF": "float16"}
+
+
+class Client:
+    """`address` is `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/NAME`, and may end in `/versions/N` or
+    `/labels/L`. `timeout` is in seconds, for each request. Threads may share a client.
+    """
+
+    def __init__(self, address: str, timeout: float = 30, batch_size: int = 32) -> None:
+        if timeout <= 0 or batch_size < 1:
+            raise InputError(f"timeout and batch_size must be positive, not {timeout} and {batch_size}")
+        self._address, self._timeout, self._batch_size = Address.parse(address), timeout, batch_size
+        # gRPC's messages import TensorFlow, which a REST client does without.
+        protocol = "grpc" if self._address.scheme.startswith("grpc") else "rest"
+        self._transport = importlib.import_module(f".{protocol}_client", __package__).Transport(self._address, timeout)
+        self._signatures: dict[str, Any] = {}
+
+    def predict(self, inputs: Any, signature: str = "serving_default") -> Arrays:
+        """From a list, or a dict with a list for each input, to the outputs by name, each with a row per input.
+
+        A long list goes in requests of `batch_size` rows.
+        """
+        described = self._signatures.get(signature) or self.signatures().get(signature)
+        if described is None:
+            raise InputError(f'{self._address} has no signature "{signature}", only: {listing(self._signatures)}')
+        arrays = _input_arrays(inputs, described["inputs"])
+        parts = [self._transport.predict(signature, part, list(described["outputs"])) for part in self._parts(arrays)]
+        return joined([_output_arrays(part, described["outputs"]) for part in parts])
+
+    def signatures(self) -> dict[str, Any]:
+        """Each signature's `inputs` and `outputs`, with their `dtype` and `tensor_shape`."""
+        found = self._transport.metadata()["metadata"]["signature_def"]["signature_def"]
+        self._signatures = {name: found[name] for name in sorted(found) if not name.startswith("__")}
+        return self._signatures
+
+    def status(self) -> dict[int, str]:
+        """The state of each version, such as AVAILABLE."""
+        return {int(each["version"]): each["state"] for each in self._transport.status()["model_version_status"]}
+
+    def pinned(self) -> "Client":
+        """A client of the very version that would answer now."""
+        version = int(self._transport.metadata()["model_spec"]["version"])
+        return Client(str(dataclasses.replace(self._address, version=version)), self._timeout, self._batch_size)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _parts(self, arrays: Arrays) -> Iterator[Arrays]:
+        shapes = {values.shape[:1] for values in arrays.values()}
+        if len(shapes) != 1 or shapes <= {(), (0,), (1,)}:  # Not rows, or nothing to split.
+            yield arrays
+            return
+        sizes = sum(_row_bytes(values) for values in arrays.values())
+        start, total = 0, 0
+        for row, size in enumerate(np.asarray(sizes).tolist()):
+            if row > start and (row - start == self._batch_size or total + size > _PART_BYTES):
+                yield {name: values[start:row] for name, values in arrays.items()}
+                start, total = row, 0
+            total += size
+        yield {name: values[start:] for name, values in arrays.items()}
+
+
+def _row_bytes(values: np.ndarray) -> np.ndarray:
+    sizes = np.frompyfunc(len, 1, 1)(values) if values.dtype == object else np.full(values.shape, values.itemsize)
+    return sizes.reshape(len(values), -1).sum(1)
+
+
+def _dtype(tensor: dict[str, Any]) -> np.dtype:
+    return np.dtype(_DTYPES.get(tensor["dtype"]) or tensor["dtype"].removeprefix("DT_").lower())
+
+
+def _input_arrays(inputs: Any, described: dict[str, Any]) -> Arrays:
+    names = sorted(described)
+    given = inputs if isinstance(inputs, Mapping) else {names[0]: inputs} if len(names) == 1 else {}
+    if not given or not given.keys() <= set(names):
+        raise InputError(f"give a dict with a list for each of: {listing(names)}")
+    arrays = {}
+    for name, values in given.items():
+        dtype, axes = _dtype(described[name]), len(described[name]["tensor_shape"]["dim"])
+        try:
+            array = np.asarray(values, object if dtype.hasobject else None)
+            if dtype.hasobject:
+                cells = [cell if isinstance(cell, bytes) else str.encode(cell) for cell in array.ravel().tolist()]
+                array = np.array(cells, object).reshape(array.shape)
+            arrays[name] = array.astype(dtype, casting="same_value" if dtype.kind in "iu" else "unsafe")
+        except (TypeError, ValueError):
+            kind = "strings" if dtype.hasobject else f"{dtype} numbers"
+            raise InputError(f'"{name}" must hold {kind}, in lists of equal length') from None
+        if axes and not array.ndim:
+            raise InputError(f'"{name}" must be a list, even of one row')
+    return arrays
+
+
+def _output_arrays(outputs: dict[str, Any], described: dict[str, Any]) -> Arrays:
+    if outputs.keys() != described.keys():
+        raise RequestError("The served version now has other outputs; call signatures() to see them")
+    arrays = {}
+    for name in sorted(outputs):
+        array = np.asarray(outputs[name], _dtype(described[name]))
+        # JSON cannot show the axes that follow an empty one.
+        lost = [max(int(axis["size"]), 0) for axis in described[name]["tensor_shape"]["dim"][array.ndim :]]
+        arrays[name] = array if array.size else array.reshape(*array.shape, *lost)
+    return arrays

@@ -1,0 +1,17 @@
+# Stock TF Serving, with settings that suit bert-tf's exports. Mount an export's base path at /models/model.
+FROM tensorflow/serving:2.20.0
+COPY models.config batching.config monitoring.config /config/
+# TensorFlow otherwise leaves its faster kernels off on x86 CPUs without VNNI.
+ENV TF_ENABLE_ONEDNN_OPTS=1
+USER 65534:65534
+EXPOSE 8500 8501
+# Not the image's script, so that SIGTERM reaches the server itself.
+ENTRYPOINT ["tensorflow_model_server", \
+  "--port=8500", \
+  "--rest_api_port=8501", \
+  "--model_config_file=/config/models.config", \
+  "--model_config_file_poll_wait_seconds=30", \
+  "--enable_batching", \
+  "--batching_parameters_file=/config/batching.config", \
+  "--monitoring_config_file=/config/monitoring.config", \
+  "--enable_grpc_healthcheck_service"]
