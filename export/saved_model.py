@@ -6,41 +6,60 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from bert_tf.checkpoints.graph_model import EXTRA_ASSETS, WARMUP_FILE, list_versions
+from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE, EXTRA_ASSETS, WARMUP_FILE, list_versions
 from bert_tf.checkpoints.versions import write_stamp
 from bert_tf.errors import InputError
+from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
 from bert_tf.staging import staging_folder
+from bert_tf.tasks.exported import ExportedModel
 from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 
+from .int8 import int8_layers
+from .measurement import Yardstick
+from .precision import Arithmetic
 from .signatures import Signature, signatures
 from .verification import verify_export
 
 
-def export_saved_model(model: TaskModel, base_path: Path) -> Path:
+def export_saved_model(model: TaskModel, base_path: Path, precision: str, data: Yardstick | None, max_loss: float) -> Path:
     """Write the next version under `base_path`. A server that polls it sees the version only once it is checked."""
-    base_path = base_path.expanduser()
     if (base_path / "saved_model.pb").exists():
         raise InputError(f"{base_path} is one version of an export; give the folder above it")
-    settings = model.settings() | model.task.fixed_settings()
+    settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
     entry_points = signatures(model, settings)
+    arithmetic = Arithmetic(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
+    if precision == "int8" and data:
+        arithmetic.quantized = int8_layers(model, data.inputs)
     with staging_folder(beside=base_path) as staged:
-        # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
-        root = tf.Module()
-        functions = {
-            name: trace(function, input_specs(samples[0])) for name, (function, samples) in entry_points.items()
-        }
-        used = {variable.ref() for function in functions.values() for variable in function.variables}
-        copies = [copy for weight in model.weights for copy in model.strategy.experimental_local_results(weight.value)]
-        root.weights = [copy for copy in copies if copy.ref() in used]  # Of a mirrored weight, the first replica's.
-        tf.saved_model.save(
-            root, str(staged), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        )
-
+        _save(staged, entry_points, arithmetic)
         (staged / EXTRA_ASSETS).mkdir()
-        write_stamp(staged / EXTRA_ASSETS, settings)
         _write_warmup(staged / WARMUP_FILE, entry_points)
-        verify_export(staged, entry_points)
+        verify_export(staged, entry_points, is_exact=data is None)
+        if data:
+            settings |= {
+                "cpu_features": _cpu_features(precision),
+                "measured": data.measure(ExportedModel.in_process(model.task, staged), max_loss),
+            }
+        write_stamp(staged / EXTRA_ASSETS, settings)
         return _publish(staged, base_path)
+
+
+def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: Arithmetic) -> None:
+    functions = {}
+    for name, (function, samples) in entry_points.items():
+        with arithmetic.applied(is_main_signature=name == DEFAULT_SIGNATURE):
+            functions[name] = trace(function, input_specs(samples[0]))
+    # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
+    root = tf.Module()
+    root.weights = list({each.ref(): each for function in functions.values() for each in function.variables}.values())
+    tf.saved_model.save(root, str(folder), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+
+
+def _cpu_features(precision: str) -> list[str]:
+    """A host needs any one of these. 8-bit answers that were measured without VNNI hold without it."""
+    if precision == "bfloat16":
+        return list(BFLOAT16_FEATURES)
+    return list(INT8_FEATURES) if cpu_has(INT8_FEATURES) else ["avx2"]
 
 
 def _write_warmup(path: Path, entry_points: dict[str, Signature]) -> None:

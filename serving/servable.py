@@ -10,6 +10,7 @@ from bert_tf.checkpoints.graph_model import CALLERS_THREAD, DEFAULT_SIGNATURE, E
 from bert_tf.checkpoints.versions import read_stamp
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import listing
+from bert_tf.hardware import check_cpu
 
 from .batching import AUTOMATIC, Batching
 from .config_files import read_batching
@@ -24,7 +25,8 @@ class Servable:
     def __init__(self, name: str, version: int, folder: Path, settings: ServerSettings) -> None:
         self.name, self.version, self.folder, self.settings = name, version, folder, settings
         # The stamp promises that rows are independent, and that a width output tells how much of a row is real.
-        self._is_stamped = bool(read_stamp(folder / EXTRA_ASSETS))
+        self._is_stamped = bool(stamp := read_stamp(folder / EXTRA_ASSETS))
+        check_cpu(folder, stamp)
         self.batching = self._batching()
         self._graph = GraphModel(
             folder,

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
+from bert_tf.checkpoints.fused_kernels import fuse_kernels
 from bert_tf.errors import InputError
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -35,13 +36,18 @@ class GraphModel:
         tags: Sequence[str] = ("serve",),
         intra_op_threads: int = 0,
         inter_op_threads: int = CALLERS_THREAD,
+        fuse: bool = True,
     ) -> None:
+        """With `fuse=False` the graph runs just as stock TF Serving has it."""
         config = config_pb2.ConfigProto(
             intra_op_parallelism_threads=intra_op_threads, inter_op_parallelism_threads=inter_op_threads
         )
         self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
-            self.meta_graph = SavedModelLoader(str(folder)).load(self._session, tags)
+            loader = SavedModelLoader(str(folder))
+            if fuse:
+                fuse_kernels(loader.get_meta_graph_def_from_tags(tags).graph_def.library)
+            self.meta_graph = loader.load(self._session, tags)
         except (OSError, DecodeError, RuntimeError, ValueError, tf.errors.OpError) as error:
             reason = str(error).strip().splitlines()[0]
             raise InputError(f"{folder} is not a whole SavedModel: {reason}") from error

@@ -15,7 +15,7 @@ def _gelu(values: tf.Tensor) -> tf.Tensor:
     return values * tf.cast(share, values.dtype)
 
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "linear": lambda values: values,
     "gelu": _gelu,
     "gelu_new": functools.partial(tf.nn.gelu, approximate=True),
@@ -23,6 +23,20 @@ _ACTIVATIONS = {
     "relu": tf.nn.relu,
     "tanh": tf.nn.tanh,
 }
+
+
+def dense(product: tf.Tensor, bias: tf.Tensor, activation: str) -> tf.Tensor:
+    """What follows a dense layer's matrix product."""
+    # The extra axis is free, and keeps Grappler from fusing the product with the bias. With weights in
+    # variables, oneDNN's fused kernel ran at as little as half the speed of the plain one.
+    return ACTIVATIONS[activation](tf.squeeze(tf.nn.bias_add(tf.expand_dims(product, 0), bias), 0))
+
+
+def normalize(hidden: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> tf.Tensor:
+    values, gamma, beta = (tf.cast(tensor, tf.float32) for tensor in (hidden, gamma, beta))
+    centred = values - tf.reduce_mean(values, axis=-1, keepdims=True)
+    scale = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis=-1, keepdims=True) + epsilon)
+    return tf.cast(tf.nn.bias_add(centred * scale * gamma, beta), hidden.dtype)
 
 
 def _initializer(config: BertConfig) -> keras.initializers.Initializer:
@@ -48,10 +62,7 @@ class Dense(keras.Layer):
         product = tf.matmul(hidden, self.kernel)
         if self.adapter is not None and not self.adapter.merged:
             product += self.adapter(hidden)
-        # The extra axis is free, and keeps Grappler from fusing the product with the bias. With weights in
-        # variables, oneDNN's fused kernel ran at as little as half the speed of the plain one.
-        product = tf.expand_dims(product, 0)
-        return _ACTIVATIONS[self.activation](tf.squeeze(tf.nn.bias_add(product, self.bias), 0))
+        return dense(product, self.bias, self.activation)
 
     def on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
         """For `[batch, length, hidden]`."""
@@ -77,7 +88,4 @@ class LayerNorm(keras.Layer):
         self.beta = self.add_weight((config.hidden_size,), "zeros", name="beta", autocast=False)
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
-        values = tf.cast(hidden, tf.float32)
-        centred = values - tf.reduce_mean(values, axis=-1, keepdims=True)
-        scale = tf.math.rsqrt(tf.reduce_mean(tf.square(centred), axis=-1, keepdims=True) + self.epsilon)
-        return tf.cast(tf.nn.bias_add(centred * scale * self.gamma, self.beta), hidden.dtype)
+        return normalize(hidden, self.gamma, self.beta, self.epsilon)

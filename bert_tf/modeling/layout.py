@@ -83,7 +83,8 @@ class GatheredLayout(StaticLayout):
         super().__init__(tf.cast(padding_mask, tf.int32), config)
         # Column 0 is always computed, so that a row of pure padding still has a token to point at.
         computed = tf.reshape(padding_mask | (tf.range(self._length) == 0), [-1])
-        self._cell_of_token = tf.cast(tf.where(computed)[:, 0], tf.int32)
+        cells = tf.cast(tf.where(computed)[:, 0], tf.int32)
+        self._cell_of_token = tf.pad(cells, [[0, self._spare_tokens(tf.size(cells))]])
         # A padding cell repeats the token before it, and the attention bias hides it.
         self._tokens = tf.reshape(tf.cumsum(tf.cast(computed, tf.int32)) - 1, [self._batch, self._length])
 
@@ -107,6 +108,10 @@ class GatheredLayout(StaticLayout):
     def position_ids(self) -> tf.Tensor:
         return self._cell_of_token % self._length
 
+    def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
+        """oneDNN compiles a kernel for each number of tokens, so that is rounded up with copies that nothing reads."""
+        return -count % tf.where(count > 64, 16, 2)
+
     def _visible(self, queries: StaticLayout) -> tf.Tensor:
         return self._example_ids[:, None, :] > 0
 
@@ -119,6 +124,9 @@ class GatheredLayout(StaticLayout):
 
 class TrainingLayout(GatheredLayout):
     """Splitting and merging heads are each other's gradient. That of a gather is a scatter, many times slower."""
+
+    def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
+        return tf.zeros_like(count)  # Those gradients would count a copied token twice.
 
     def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
         # Nothing reads the padding cells, so they have no gradient to pass on.

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from bert_tf.checkpoints.graph_model import list_versions
-from bert_tf.data.answers import Arrays
+from bert_tf.checkpoints.graph_model import GraphModel, list_versions
+from bert_tf.data.answers import Arrays, to_numpy
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.task import Task
 
@@ -24,6 +25,11 @@ class ExportedModel(Answerer):
 
     def __init__(self, task: Task, call: Callable[[str, Mapping[str, np.ndarray]], Arrays]) -> None:
         self.task, self._call = task, call
+
+    @classmethod
+    def in_process(cls, task: Task, folder: Path) -> Self:
+        graph = GraphModel(folder)
+        return cls(task, lambda signature, request: to_numpy(graph.run(signature, request)))
 
     def run(self, signature: str, request: Mapping[str, np.ndarray]) -> Arrays:
         return self._call(signature, request)

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.graph_model import EXTRA_ASSETS, GraphModel
+from bert_tf.checkpoints.graph_model import EXTRA_ASSETS
 from bert_tf.checkpoints.heads import stored_task
 from bert_tf.checkpoints.versions import read_stamp
-from bert_tf.data.answers import to_numpy
 from bert_tf.errors import InputError, listing
+from bert_tf.hardware import check_cpu
 from bert_tf.tasks.choice import MultipleChoice
 from bert_tf.tasks.classify import TextClassifier
 from bert_tf.tasks.embed import TextEmbedder
@@ -45,8 +45,8 @@ def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -
         return load_trainable(name_or_folder, task, **settings)
     if not (stored := read_stamp(export / EXTRA_ASSETS)):
         raise InputError(f"{export} is a SavedModel, but not one that bert-tf exported")
-    exported, graph = exported_task(name_or_folder, stored, task, settings), GraphModel(export)
-    return ExportedModel(exported, lambda signature, request: to_numpy(graph.run(signature, request)))
+    check_cpu(export, stored)
+    return ExportedModel.in_process(exported_task(name_or_folder, stored, task, settings), export)
 
 
 def exported_task(source: str | Path, stored: dict[str, Any], task: str | None, settings: dict[str, Any]) -> Task:

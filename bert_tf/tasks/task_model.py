@@ -197,10 +197,21 @@ class TaskModel(FittedModel):
         descriptions = self._descriptions() | {adapters.CONFIG_FILE: config}
         write_folder(folder, tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint})
 
-    def export(self, base_path: str | Path) -> Path:
-        """Write a checked SavedModel as the next version under `base_path`, and return its folder."""
+    def export(
+        self,
+        base_path: str | Path,
+        precision: str = "float32",
+        x: Any = None,
+        y: Any = None,
+        max_loss: float = 0.01,
+    ) -> Path:
+        """Write a checked SavedModel as the next version under `base_path`, and return its folder.
+
+        In another precision it is scored on `x` and any labels `y`, and refused if it loses over `max_loss`.
+        """
+        exporting = importlib.import_module("bert_tf.export.formats")
         with lora.merged(self.encoder.dense_layers()):
-            return importlib.import_module("bert_tf.export.saved_model").export_saved_model(self, Path(base_path))
+            return exporting.export(self, Path(base_path).expanduser(), precision, x, y, max_loss)
 
     def _stored_head(self) -> dict[str, np.ndarray]:
         return stored_tensors(self._trained_head(), self.encoder.config.model_type)

@@ -1,16 +1,14 @@
-"""Mixed precision, for the train step only: a model is scored and served in float32."""
+"""Mixed precision, for the train step only: the model itself stays in float32."""
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import keras
 import tensorflow as tf
 
+from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has
 from bert_tf.modeling.layers import set_policy
 from bert_tf.training.strategies import is_tpu
-
-_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def training_policy(precision: str, strategy: tf.distribute.Strategy | None = None) -> str:
@@ -25,7 +23,7 @@ def has_fast_bfloat16() -> bool:
     if gpus := tf.config.get_visible_devices("GPU"):
         details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
         return all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in details)
-    return _CPU_INFO.is_file() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(_CPU_INFO.read_text().split())
+    return cpu_has(BFLOAT16_FEATURES)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,23 @@
+"""Checks what was asked of `export`, and hands it to its format."""
+
+from pathlib import Path
+from typing import Any
+
+from bert_tf.errors import InputError, listing
+from bert_tf.tasks.task_model import TaskModel
+
+from .measurement import Yardstick
+from .saved_model import export_saved_model
+
+_PRECISIONS = ("float32", "bfloat16", "int8")
+
+
+def export(model: TaskModel, path: Path, precision: str, x: Any, y: Any, max_loss: float) -> Path:
+    if precision not in _PRECISIONS:
+        raise InputError(f'precision "{precision}" is not one of: {listing(_PRECISIONS)}')
+    if not max_loss >= 0:
+        raise InputError(f"max_loss must be 0 or more, not {max_loss}")
+    if precision != "float32" and x is None:
+        raise InputError(f"an export in {precision} is measured against float32, so it needs texts: give --data, or x")
+    data = None if precision == "float32" else Yardstick(model, x, y)
+    return export_saved_model(model, path, precision, data, max_loss)

@@ -1,0 +1,98 @@
+"""Gives the encoder's layers other arithmetic while an export is traced. The encoder's own code stays as it is."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from bert_tf.checkpoints.fused_kernels import DENSE, DENSE_GELU, LAYER_NORM
+from bert_tf.modeling.encoder import Encoder
+from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normalize, set_policy
+
+Calls = dict[keras.Layer, Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def swapped(calls: Mapping[keras.Layer, Callable[..., Any]]) -> Iterator[None]:
+    """Each of these layers is called through its function."""
+    try:
+        for layer, call in calls.items():
+            vars(layer)["call"] = call
+        yield
+    finally:
+        for layer in calls:
+            vars(layer).pop("call", None)
+
+
+class Arithmetic:
+    """The dense layers and norms in one floating-point type, marked so that a loader may fuse each into a kernel."""
+
+    def __init__(self, encoder: Encoder, dtype: tf.DType = tf.float32) -> None:
+        self._encoder, self._dtype = encoder, dtype
+        norms = [encoder.embeddings.norm]
+        norms += [norm for block in encoder.blocks for norm in (block.attention_norm, block.output_norm)]
+        self.norms: Calls = {layer: self._norm(layer) for layer in norms}
+        self.dense: Calls = {layer: self._dense(layer) for layer in encoder.dense_layers()}
+        self.quantized: Calls = {}  # These take the place of their floating-point calls.
+
+    @contextlib.contextmanager
+    def applied(self, is_main_signature: bool) -> Iterator[None]:
+        """A fused product holds a copy of its weights for each signature, which in float32 only one is worth."""
+        encoder = self._encoder
+        if self._dtype == tf.float32:
+            with swapped(self.norms | (self.dense if is_main_signature else {}) | self.quantized):
+                yield
+            return
+
+        def encode(*arguments: Any, **options: Any) -> Any:
+            outputs = type(encoder).call(encoder, *arguments, **options)
+            return {name: tf.cast(values, tf.float32) for name, values in outputs.items()}
+
+        set_policy(encoder, f"mixed_{self._dtype.name}")
+        try:
+            if encoder.pooler is not None:
+                set_policy(encoder.pooler, "float32")
+            with swapped(self.norms | self.dense | self.quantized | {encoder: encode}):
+                yield
+        finally:
+            set_policy(encoder, "float32")
+
+    def _weights(self, *weights: keras.Variable) -> Callable[[], list[Any]]:
+        """Makes the copies when they are first read, as another precision may replace the layer before then."""
+
+        @functools.cache
+        def copies() -> list[Any]:
+            with tf.init_scope():
+                return [tf.Variable(tf.cast(weight.numpy(), self._dtype), trainable=False) for weight in weights]
+
+        return (lambda: list(weights)) if self._dtype == tf.float32 else copies
+
+    def _dense(self, layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:
+        weights, fused = self._weights(layer.kernel, layer.bias), layer.activation == "gelu"
+        after = ACTIVATIONS["linear" if fused else layer.activation]
+        return lambda values: after(marked_dense(fused)(values, *map(tf.convert_to_tensor, weights())))
+
+    def _norm(self, layer: LayerNorm) -> Callable[[tf.Tensor], tf.Tensor]:
+        weights = self._weights(layer.gamma, layer.beta)
+        return lambda values: _marked_norm(layer.epsilon)(values, *map(tf.convert_to_tensor, weights()))
+
+
+@functools.cache
+def marked_dense(gelu: bool) -> Any:
+    return tf.function(
+        lambda values, kernel, bias: dense(tf.matmul(values, kernel), bias, "gelu" if gelu else "linear"),
+        autograph=False,
+        experimental_implements=DENSE_GELU if gelu else DENSE,
+    )
+
+
+@functools.cache
+def _marked_norm(epsilon: float) -> Any:
+    return tf.function(
+        lambda values, gamma, beta: normalize(values, gamma, beta, epsilon),
+        autograph=False,
+        experimental_implements=f"{LAYER_NORM}{epsilon!r}",
+    )
