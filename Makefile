@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-tasks benchmark-pretraining benchmark-serving soak accuracy
+.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving soak accuracy
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ lint: .venv/dev-installed
 
 benchmark: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+benchmark-fitting: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/fitting.py $(ARGS)
 
 benchmark-tasks: .venv/installed .venv-peers/installed
 	$(BIN)/python benchmarks/tasks.py $(ARGS)

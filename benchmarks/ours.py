@@ -1,4 +1,4 @@
-"""bert-tf as a contender, through each of its interfaces. The folder holds `model/` and `export/`."""
+"""bert-tf as a contender. The folder holds `model/` and `export/`."""
 
 import atexit
 import http.client
@@ -9,43 +9,25 @@ from pathlib import Path
 
 import bert_tf  # isort: skip  (before TensorFlow, as in the README)
 
-import grpc
 import keras
 import tensorflow as tf
 from servers import Server
-from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 from timing import Job, Predictor, training_result
 
 from bert_tf.training.precision import training_policy
 
 
-class Python(Predictor):
-    def __init__(self, folder: Path) -> None:
-        model = bert_tf.load(folder / "model")
-        super().__init__({"predict()": lambda texts: model.predict(texts)["probabilities"]})
-
-
 class Rest(Predictor):
+    sorted_batches = ()  # The graph sorts.
+
     def __init__(self, folder: Path) -> None:
-        connection = http.client.HTTPConnection("127.0.0.1", _serve(folder)[1])
+        server = Server(folder / "export")
+        atexit.register(server.stop)
+        connection = http.client.HTTPConnection("127.0.0.1", server.rest_port)
 
         def predict(texts: list[str]) -> list[list[float]]:
             connection.request("POST", "/v1/models/default:predict", json.dumps({"instances": texts}).encode())
             return [row["probabilities"] for row in json.load(connection.getresponse())["predictions"]]
-
-        super().__init__({"bert-tf serve": predict})
-
-
-class Grpc(Predictor):
-    def __init__(self, folder: Path) -> None:
-        stub = prediction_service_pb2_grpc.PredictionServiceStub(
-            grpc.insecure_channel(f"127.0.0.1:{_serve(folder)[0]}")
-        )
-
-        def predict(texts: list[str]) -> list[list[float]]:
-            inputs = {"text": tf.make_tensor_proto(texts)}
-            reply = stub.Predict(predict_pb2.PredictRequest(model_spec={"name": "default"}, inputs=inputs))
-            return tf.make_ndarray(reply.outputs["probabilities"])
 
         super().__init__({"bert-tf serve": predict})
 
@@ -67,9 +49,3 @@ class Tokenize(Predictor):
         tokenizer = bert_tf.Tokenizer.from_pretrained(folder / "model")
         count = tf.function(lambda text: tokenizer.tokenize(text)["length"], [tf.TensorSpec([None], tf.string)])
         super().__init__({"tf.function": lambda texts: count(tf.constant(texts)).numpy()[:, None]})
-
-
-def _serve(folder: Path) -> tuple[int, int]:
-    server = Server(folder / "export")
-    atexit.register(server.stop)
-    return server.port, server.rest_port

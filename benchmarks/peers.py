@@ -1,6 +1,10 @@
-"""The peers, each trying its fast settings. They run in their own environment, on the same `model/` folder."""
+"""The peers, each trying its fast settings. They run in their own environment, on the same `model/` folder.
+
+The name of the folder above that is the precision.
+"""
 
 import functools
+import json
 import os
 import sys
 import time
@@ -8,60 +12,163 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import safetensors
 import torch
 import transformers
-from timing import Job, Predict, Predictor, training_result
+from timing import Job, Predictor, training_result
 
 Inputs = dict[str, np.ndarray]
+Logits = Callable[[Inputs], np.ndarray]
 _NAMES = ["input_ids", "attention_mask", "token_type_ids"]
+_KERAS_NAMES = ["token_ids", "padding_mask", "segment_ids"]
 _CORES = len(os.sched_getaffinity(0))
+_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
-class PyTorch(Predictor):
+class _Peer(Predictor):
+    def __init__(self, folder: Path, variants: dict[str, Logits]) -> None:
+        self._tokenizer = _tokenizer(folder)
+        super().__init__({name: functools.partial(self._predict, logits) for name, logits in variants.items()})
+
+    def lengths(self, texts: list[str]) -> list[int]:
+        return list(map(len, self._tokenizer(texts)["input_ids"]))
+
+    def _predict(self, logits: Logits, texts: list[str]) -> np.ndarray:
+        inputs = self._tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+        scores = np.exp(logits({name: inputs[name] for name in _NAMES}))
+        return scores / scores.sum(axis=-1, keepdims=True)
+
+
+class PyTorch(_Peer):
     def __init__(self, folder: Path) -> None:
-        model = _load(folder, "sdpa")
+        model = _load(folder, "sdpa").to(getattr(torch, folder.name))
 
         @torch.inference_mode()
         def logits(inputs: Inputs) -> np.ndarray:
-            return model(**{name: torch.from_numpy(values) for name, values in inputs.items()}).logits.numpy()
+            return model(**{name: torch.from_numpy(values) for name, values in inputs.items()}).logits.float().numpy()
 
-        super().__init__({"sdpa": _from_text(folder, logits)})
+        super().__init__(folder, {"sdpa": logits})
 
 
-class OnnxRuntime(Predictor):
+class OnnxRuntime(_Peer):
     def __init__(self, folder: Path) -> None:
+        import onnx
         import onnxruntime
+        from onnxruntime import quantization
         from onnxruntime.transformers import optimizer
 
-        fused = optimizer.optimize_model(str(_onnx(folder)), "bert", num_heads=12, hidden_size=768)
-        fused.save_model_to_file(str(folder / "fused.onnx"))
-        options = onnxruntime.SessionOptions()
+        config, options = transformers.AutoConfig.from_pretrained(folder / "model"), onnxruntime.SessionOptions()
         options.intra_op_num_threads = _CORES
+        if not (fused := folder.parent / "fused.onnx").exists():
+            optimized = optimizer.optimize_model(
+                str(_onnx(folder)), "bert", config.num_attention_heads, config.hidden_size
+            )
+            optimized.save_model_to_file(str(fused))
 
-        def variant(file: Path) -> Predict:
+        def variant(file: Path) -> Logits:
+            if folder.name == "int8":
+                defaults = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+                quantization.quantize_dynamic(file, folder / file.name, per_channel=True, extra_options=defaults)
+                file = folder / file.name
             session = onnxruntime.InferenceSession(file, options)
-            return _from_text(folder, lambda inputs: session.run(None, inputs)[0])
+            return lambda inputs: session.run(None, inputs)[0]
 
-        super().__init__({"plain graph": variant(_onnx(folder)), "BERT optimizer": variant(folder / "fused.onnx")})
+        super().__init__(folder, {"plain graph": variant(_onnx(folder)), "BERT optimizer": variant(fused)})
 
 
-class OpenVino(Predictor):
+class OpenVino(_Peer):
     def __init__(self, folder: Path) -> None:
         # Without its telemetry package, OpenVINO reports nothing to anyone.
         sys.modules["openvino_telemetry"] = None
         import openvino
 
-        def variant(model: openvino.Model) -> Predict:
+        def variant(model: openvino.Model, floats: str) -> Logits:
             settings = {
-                "INFERENCE_PRECISION_HINT": "f32",
+                "INFERENCE_PRECISION_HINT": floats,
                 "PERFORMANCE_HINT": "LATENCY",
                 "INFERENCE_NUM_THREADS": _CORES,
             }
             compiled = openvino.Core().compile_model(model, "CPU", settings)
-            return _from_text(folder, lambda inputs: compiled([inputs[name] for name in _NAMES])[0])
+            return lambda inputs: compiled([inputs[name] for name in _NAMES])[0]
 
         direct = openvino.convert_model(_Logits(_load(folder, "sdpa")), example_input=_example(folder))
-        super().__init__({"from PyTorch": variant(direct), "from ONNX": variant(openvino.convert_model(_onnx(folder)))})
+        if folder.name == "int8":
+            import nncf
+
+            texts = json.loads((folder / "calibration.json").read_text())[:100]
+            rows = [[_tokenizer(folder)(text, return_tensors="np")[name] for name in _NAMES] for text in texts]
+            model = nncf.quantize(
+                direct, nncf.Dataset(rows), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(rows)
+            )
+            variants = {f"NNCF, {kind}": variant(model, kind) for kind in ("f32", "bf16")[: 1 + _HAS_BFLOAT16]}
+        else:
+            models = {"from PyTorch": direct, "from ONNX": openvino.convert_model(_onnx(folder))}
+            kind = {"float32": "f32", "bfloat16": "bf16"}[folder.name]
+            variants = {name: variant(model, kind) for name, model in models.items()}
+        super().__init__(folder, variants)
+
+
+class CTranslate2(_Peer):
+    def __init__(self, folder: Path) -> None:
+        import ctranslate2
+
+        ctranslate2.converters.TransformersConverter(str(folder / "model")).convert(str(folder / "ct2"))
+        encoder = ctranslate2.Encoder(str(folder / "ct2"), compute_type=folder.name, intra_threads=_CORES)
+        head = _head(folder)
+
+        def logits(inputs: Inputs) -> np.ndarray:
+            rows = zip(inputs["input_ids"], inputs["attention_mask"].sum(1), strict=True)
+            return head(encoder.forward_batch([ids[:length].tolist() for ids, length in rows]).pooler_output)
+
+        super().__init__(folder, {"Encoder": logits})
+
+
+class KerasHub(_Peer):
+    """Without XLA, which would compile for seconds at each new shape."""
+
+    def __init__(self, folder: Path) -> None:
+        import keras_hub
+        import tensorflow as tf
+
+        backbone, head = (
+            keras_hub.models.BertBackbone.from_preset(str(folder / "model"), dtype=folder.name),
+            _head(folder),
+        )
+
+        @tf.function(input_signature=[tf.TensorSpec([None, None], tf.int32)] * 3)
+        def pooled(*inputs: tf.Tensor) -> tf.Tensor:
+            return tf.cast(backbone(dict(zip(_KERAS_NAMES, inputs, strict=True)))["pooled_output"], tf.float32)
+
+        super().__init__(folder, {"tf.function": lambda inputs: head(pooled(*map(np.int32, inputs.values())))})
+
+
+class KerasHubFit:
+    """Each batch is padded only to its longest text, so XLA is off."""
+
+    def __init__(self, folder: Path) -> None:
+        import keras
+        import keras_hub
+
+        self.tokenizer, self.policy = _tokenizer(folder), "mixed_bfloat16" if _HAS_BFLOAT16 else "float32"
+        keras.config.set_dtype_policy(self.policy)
+        backbone = keras_hub.models.BertBackbone.from_preset(str(folder / "model"), dtype=self.policy)
+        self.model = keras_hub.models.BertTextClassifier(backbone, 2, preprocessor=None)
+        self.model.compile(keras.optimizers.AdamW(5e-5, global_clipnorm=1.0), jit_compile=False)
+
+    def run(self, job: Job) -> Job:
+        import keras
+        import tensorflow as tf
+
+        def batches():
+            for texts, labels in zip(job["batches"], job["labels"], strict=True):
+                inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=128, return_tensors="np")
+                yield dict(zip(_KERAS_NAMES, (inputs[name] for name in _NAMES), strict=True)), labels
+
+        spec = dict.fromkeys(_KERAS_NAMES, tf.TensorSpec([None, None], tf.int32)), tf.TensorSpec([None], tf.int32)
+        ends: list[float] = []
+        clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
+        self.model.fit(tf.data.Dataset.from_generator(batches, output_signature=spec), verbose=0, callbacks=[clock])
+        return training_result(ends, job, self.policy)
 
 
 class _Training:
@@ -70,10 +177,9 @@ class _Training:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model.train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-5, eps=1e-6, fused=True)
-        self.mixed = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
     def step(self, **inputs: torch.Tensor) -> float:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.mixed):
+        with torch.autocast("cpu", torch.bfloat16, enabled=_HAS_BFLOAT16):
             loss = self.model(**inputs).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -92,7 +198,7 @@ class Transformers(_Training):
         for texts, labels in zip(job["batches"], job["labels"], strict=True):
             inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=128, return_tensors="pt")
             ends.append(self.step(**inputs, labels=torch.tensor(labels)))
-        return training_result(ends, job, "bfloat16" if self.mixed else "float32")
+        return training_result(ends, job, "bfloat16" if _HAS_BFLOAT16 else "float32")
 
 
 class Pretraining(_Training):
@@ -147,7 +253,7 @@ def _example(folder: Path) -> tuple[torch.Tensor, ...]:
 
 
 def _onnx(folder: Path) -> Path:
-    file = folder / "model.onnx"
+    file = folder.parent / "model.onnx"
     if not file.exists():
         axes = {name: {0: "batch", 1: "length"} for name in _NAMES}
         model = _Logits(_load(folder, "eager"))
@@ -157,10 +263,7 @@ def _onnx(folder: Path) -> Path:
     return file
 
 
-def _from_text(folder: Path, logits: Callable[[Inputs], np.ndarray]) -> Predict:
-    def predict(texts: list[str]) -> np.ndarray:
-        inputs = _tokenizer(folder)(texts, padding=True, truncation=True, return_tensors="np")
-        scores = np.exp(logits({name: inputs[name] for name in _NAMES}))
-        return scores / scores.sum(axis=-1, keepdims=True)
-
-    return predict
+def _head(folder: Path) -> Callable[[np.ndarray], np.ndarray]:
+    with safetensors.safe_open(folder / "model" / "model.safetensors", "np") as file:
+        kernel, bias = file.get_tensor("classifier.weight").T, file.get_tensor("classifier.bias")
+    return lambda pooled: np.asarray(pooled) @ kernel + bias

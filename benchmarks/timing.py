@@ -14,22 +14,40 @@ UNTIMED_STEPS = 2
 class Predictor:
     """Times texts to probabilities. With several variants, it keeps the fastest on the job marked `trial`."""
 
+    sorted_batches: tuple[int, ...] = (8, 32)  # The sizes to try, where a request may be sorted by length and split.
+
     def __init__(self, variants: dict[str, Predict]) -> None:
         self.variants = variants
-        self.chosen = next(iter(variants))
+        self.chosen, self.size = next(iter(variants)), max(self.sorted_batches, default=0)
 
     def run(self, job: Job) -> Job:
-        if job["trial"]:
-            self.chosen = min(self.variants, key=lambda name: min(self._time(name, job)["seconds"] for _ in range(2)))
-            return {}
-        return self._time(self.chosen, job)
+        if not job["trial"]:
+            return self._time(self.chosen, self.size, job)
+        if not job["may_sort"]:
+            for variant in self.variants:  # Warms it up.
+                self._time(variant, 0, {**job, "batches": [batch[:2] for batch in job["batches"]]})
+        sizes = (job["may_sort"] and self.sorted_batches) or [self.size]
+        tried = {(variant, size): self._time(variant, size, job) for variant in self.variants for size in sizes}
+        self.chosen, self.size = min(tried, key=lambda setting: tried[setting]["seconds"])
+        return tried[self.chosen, self.size]
 
-    def _time(self, variant: str, job: Job) -> Job:
+    def lengths(self, texts: list[str]) -> list[int]:
+        return list(map(len, texts))
+
+    def _time(self, variant: str, size: int, job: Job) -> Job:
+        predict, sorts = self.variants[variant], job["may_sort"] and size
         start = time.perf_counter()
-        answers = [self.variants[variant](batch) for batch in job["batches"]]
+        answers = [self._sorted(predict, batch, size) if sorts else predict(batch) for batch in job["batches"]]
         seconds = time.perf_counter() - start
         values = [float(value) for batch in answers for row in batch for value in row]
-        return {"seconds": seconds, "examples": sum(map(len, answers)), "values": values, "variant": variant}
+        setting = f"{variant}, {size} at a time" if sorts else variant
+        return {"seconds": seconds, "examples": sum(map(len, answers)), "values": values, "variant": setting}
+
+    def _sorted(self, predict: Predict, texts: list[str], size: int) -> list[Sequence[float]]:
+        order = sorted(range(len(texts)), key=self.lengths(texts).__getitem__)
+        parts = [predict([texts[row] for row in order[start : start + size]]) for start in range(0, len(order), size)]
+        answers = dict(zip(order, (row for part in parts for row in part), strict=True))
+        return [answers[row] for row in range(len(texts))]
 
 
 def training_result(step_ends: list[float], job: Job, variant: str) -> Job:

@@ -29,7 +29,7 @@ class Worker:
         self._process.communicate()
 
     def run(self, job: Job) -> Job:
-        time.sleep(0.3)  # Lets the threads of the contender before stop spinning.
+        time.sleep(0.2)  # Lets the threads of the contender before stop spinning.
         print(json.dumps(job), file=self._process.stdin, flush=True)
         return self._reply()
 
@@ -37,6 +37,15 @@ class Worker:
         if not (line := self._process.stdout.readline()):
             sys.exit(f"{self._log.stem} failed:\n{self._log.read_text()[-3000:]}")
         return json.loads(line)
+
+
+def alternate(workers: dict[str, Worker], jobs: list[Job]) -> dict[str, list[Job]]:
+    """Every worker does every job, in an order that reverses from one job to the next."""
+    results: dict[str, list[Job]] = {name: [] for name in workers}
+    for number, job in enumerate(jobs):
+        for name in list(workers)[:: -1 if number % 2 else 1]:
+            results[name].append(workers[name].run(job))
+    return results
 
 
 def main(module: str, name: str, folder: str) -> None:

@@ -23,7 +23,9 @@ def check_cpu(export: Path, settings: dict[str, Any]) -> None:
     """Without its instructions a bfloat16 export is only slow, but an int8 one would give other answers."""
     if not (features := settings.get("cpu_features")) or cpu_has(features):
         return
-    problem = f"{export} is in {settings['precision']}, which needs a CPU with {' or '.join(features)}; this one lacks it"
+    problem = (
+        f"{export} is in {settings['precision']}, which needs a CPU with {' or '.join(features)}; this one lacks it"
+    )
     if settings["precision"] != "bfloat16":
         raise InputError(f"{problem}. Export in float32, or export on this machine")
     logging.warning("%s. On this CPU, float32 is much faster.", problem)

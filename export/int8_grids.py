@@ -78,7 +78,8 @@ def shared_grid(layer: Dense, seen: Observed) -> Grid | None:
         return Grid(np.float32([_GELU_LOW]), np.float32([span / LEVELS]), seen.sample.mean(0), ranked[:-1])
 
     error = _error(layer, grid(seen.high), seen.sample)
-    if __import__("os").environ.get("SHOW"): print(round(error, 3), grid(seen.high).step * 255, end="; ")
+    if __import__("os").environ.get("SHOW"):
+        print(round(error, 3), grid(seen.high).step * 255, end="; ")
     return grid(seen.extremes()[1]) if error <= _MAX_SHARED_ERROR else None
 
 

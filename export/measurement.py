@@ -19,7 +19,9 @@ Row = dict[str, Any]
 _CLAIMS: dict[str, Callable[[Row], Any]] = {
     "classify": lambda row: [row["label"]],
     "multi_label": lambda row: row["labels"],
-    "tag": lambda row: enumerate(row["tags"]) if "tags" in row else zip(row["type"], row["start"], row["end"], strict=True),
+    "tag": lambda row: (
+        enumerate(row["tags"]) if "tags" in row else zip(row["type"], row["start"], row["end"], strict=True)
+    ),
     "qa": lambda row: [row["answer"]],
     "choice": lambda row: [row["choice"]],
     "fill_mask": lambda row: enumerate(guesses[0] for guesses in row["tokens"]),
@@ -61,7 +63,13 @@ class Yardstick:
                 f"the export was discarded: its {metric} is {after:.4f} where float32 has {before:.4f}, on"
                 f" {row_count(self._columns)} examples. To accept that, raise max_loss from {max_loss}.{hint}"
             )
-        return {"metric": metric, "float32": before, "export": after, "loss": loss, "examples": row_count(self._columns)}
+        return {
+            "metric": metric,
+            "float32": before,
+            "export": after,
+            "loss": loss,
+            "examples": row_count(self._columns),
+        }
 
 
 def _agreement(task: str, expected: list[Row], found: list[Row]) -> float:

@@ -21,7 +21,9 @@ from .signatures import Signature, signatures
 from .verification import verify_export
 
 
-def export_saved_model(model: TaskModel, base_path: Path, precision: str, data: Yardstick | None, max_loss: float) -> Path:
+def export_saved_model(
+    model: TaskModel, base_path: Path, precision: str, data: Yardstick | None, max_loss: float
+) -> Path:
     """Write the next version under `base_path`. A server that polls it sees the version only once it is checked."""
     if (base_path / "saved_model.pb").exists():
         raise InputError(f"{base_path} is one version of an export; give the folder above it")

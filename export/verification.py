@@ -40,7 +40,12 @@ def ops_missing_from_tf_serving(graph: graph_pb2.GraphDef) -> list[str]:
     """The server has no Python, and XLA is switched off in it. `tf.raw_ops` lists core TensorFlow's ops."""
     functions = graph.library.function
     nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
-    ops = {node.op for node in nodes} - STOCK_TEXT_OPS - {onednn_int8.OP} - {function.signature.name for function in functions}
+    ops = (
+        {node.op for node in nodes}
+        - STOCK_TEXT_OPS
+        - {onednn_int8.OP}
+        - {function.signature.name for function in functions}
+    )
     missing = {op for op in ops if not hasattr(tf.raw_ops, op) or "PyFunc" in op or op.startswith("Xla")}
     if any("_XlaMustCompile" in part.attr and part.attr["_XlaMustCompile"].b for part in (*nodes, *functions)):
         missing.add("a function with jit_compile=True")

@@ -96,7 +96,12 @@ def test_a_pair_model_takes_two_texts_and_versions_count_up(tmp_path):
 def test_warm_up_requests_cover_every_signature(exported):
     records = tf.data.TFRecordDataset(str(exported / WARMUP_FILE)).as_numpy_iterator()
     requests = [prediction_log_pb2.PredictionLog.FromString(record).predict_log.request for record in records]
-    assert {request.model_spec.signature_name for request in requests} == {"serving_default", "tokenize", "from_ids", "settings"}
+    assert {request.model_spec.signature_name for request in requests} == {
+        "serving_default",
+        "tokenize",
+        "from_ids",
+        "settings",
+    }
 
 
 def test_an_export_that_differs_from_the_model_is_never_published(trained_folder, tmp_path, monkeypatch):

@@ -1,0 +1,33 @@
+"""The benchmark's data sets, in file order. Speed was tuned on SST-2, which therefore is not among them."""
+
+from pathlib import Path
+
+from bert_tf.data.conll import read_tagged
+from bert_tf.data.examples import read_examples
+from bert_tf.data.questions import read_questions
+from bert_tf.data.sources import Source
+
+
+def column(file: Path) -> list[str]:
+    return [example.texts[0] for example in read_examples(Source(file))]
+
+
+def sentences(data: Path) -> dict[str, list[str]]:
+    news = read_tagged(Source(data / "conll2003/eng.testb"), True)
+    return {
+        "Banking77": column(data / "banking77/test.csv"),
+        "SMS": column(data / "sms_spam/spam.csv"),
+        "CoNLL": [" ".join(example.texts) for example in news],
+    }
+
+
+def passages(data: Path, tokenizer: object) -> dict[str, list[str]]:
+    """Of 100 to 512 tokens."""
+    questions = read_questions(Source(data / "squad/dev-v1.1.json"), True)
+    found = {
+        "IMDB": column(data / "imdb/imdb_small.csv"),
+        "SQuAD": list(dict.fromkeys(example.texts[1] for example in questions)),
+        "WikiText": (data / "wikitext-2-raw/wiki.test.raw").read_text().splitlines(),
+    }
+    lengths = {name: tokenizer.tokenize(texts[:1000])["length"].numpy() for name, texts in found.items()}
+    return {name: [found[name][row] for row, n in enumerate(lengths[name]) if 100 <= n <= 512] for name in found}
