@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving soak accuracy
+.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving soak accuracy accuracy-precisions
 
 install: .venv/installed
 
@@ -36,6 +36,9 @@ soak: .venv/installed
 
 accuracy: .venv/installed
 	$(BIN)/python benchmarks/accuracy.py $(ARGS)
+
+accuracy-precisions: .venv/installed
+	$(BIN)/python benchmarks/precisions.py $(ARGS)
 
 # $(call environment,FOLDER,REQUIREMENTS)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)

@@ -111,7 +111,9 @@ def main(_: list[str]) -> None:
     model = bert_tf.TextClassifier.from_pretrained(_MODEL.value, labels=["0", "1"], max_length=512)
     is_trained = model.has_head(Checkpoint(_MODEL.value))
     short, long = texts.sentences(data), texts.passages(data, model.tokenizer)
-    calibration = sorted(texts.column(data / "glue/SST-2/train.tsv")[:1500], key=len)[-300:]  # Most rows are short phrases.
+    calibration = sorted(texts.column(data / "glue/SST-2/train.tsv")[:1500], key=len)[
+        -300:
+    ]  # Most rows are short phrases.
     with tempfile.TemporaryDirectory() as temporary:
         model.save_pretrained(Path(temporary, "model"))
         for precision in _PRECISIONS.value:

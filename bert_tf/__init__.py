@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
+    from bert_tf.distillation.teaching import distill as distill
     from bert_tf.errors import InputError as InputError
+    from bert_tf.lite.model import LiteModel as LiteModel
     from bert_tf.modeling.config import BertConfig as BertConfig
     from bert_tf.pretraining.preparation import learn_vocabulary as learn_vocabulary
     from bert_tf.pretraining.preparation import prepare as prepare
@@ -45,6 +47,7 @@ _HOMES = {
     "BertEncoder": "checkpoints.encoder",
     "FeatureExtractor": "tasks.features",
     "InputError": "errors",
+    "LiteModel": "lite.model",
     "MaskFiller": "tasks.fill_mask",
     "MultiLabelClassifier": "tasks.multi_label",
     "MultipleChoice": "tasks.choice",
@@ -57,6 +60,7 @@ _HOMES = {
     "TextRegressor": "tasks.regress",
     "TokenTagger": "tasks.tag",
     "Tokenizer": "tokenization.tokenizer",
+    "distill": "distillation.teaching",
     "learn_vocabulary": "pretraining.preparation",
     "load": "tasks.loading",
     "prepare": "pretraining.preparation",

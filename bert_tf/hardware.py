@@ -1,14 +1,15 @@
 """What this machine's CPU can do, by Linux's names for its features."""
 
 import functools
+import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from absl import logging
-
 from bert_tf.errors import InputError
 
+CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16")
 # Without these, a sum of two 8-bit products can saturate.
 INT8_FEATURES = ("avx512_vnni", "avx_vnni", "amx_int8")
@@ -28,7 +29,7 @@ def check_cpu(export: Path, settings: dict[str, Any]) -> None:
     )
     if settings["precision"] != "bfloat16":
         raise InputError(f"{problem}. Export in float32, or export on this machine")
-    logging.warning("%s. On this CPU, float32 is much faster.", problem)
+    logging.getLogger(__name__).warning("%s. On this CPU, float32 is much faster.", problem)
 
 
 @functools.cache

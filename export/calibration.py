@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from bert_tf.data.texts import Columns, as_request, in_batches
 from bert_tf.modeling.layers import Dense
+from bert_tf.modeling.swapping import swapped
 from bert_tf.tasks.task_model import TaskModel, input_specs, trace
-
-from .precision import swapped
 
 _SAMPLED_TOKENS = 768
 _ENOUGH_TOKENS = 12_000

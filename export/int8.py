@@ -8,12 +8,13 @@ import tensorflow as tf
 from bert_tf.data.texts import Columns
 from bert_tf.modeling.encoder import TransformerBlock
 from bert_tf.modeling.layers import ACTIVATIONS, Dense
+from bert_tf.modeling.swapping import Calls
 from bert_tf.tasks.task_model import TaskModel
 
 from .calibration import observe
 from .int8_grids import Grid, channel_grid, product, shared_grid
 from .onednn_int8 import LEVELS, int8_product, to_levels
-from .precision import Calls, marked_dense
+from .precision import marked_dense
 
 
 def int8_layers(model: TaskModel, columns: Columns) -> Calls:

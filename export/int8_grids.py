@@ -15,12 +15,12 @@ from .calibration import Observed
 from .onednn_int8 import LEVELS
 
 _STRENGTHS = (0.5, 0.8)  # How far the steps follow the channels' ranges.
-_OUTLIER_SHARE = 1 / int(__import__("os").environ.get("T3", 96))
-_HEADROOM = float(__import__("os").environ.get("T4", 1.1))
+_OUTLIER_SHARE = 1 / 96
+_HEADROOM = 1.1
 _GELU_LOW = -0.17
 # Errors are of a layer's output, as a share of its size.
-_MAX_SHARED_ERROR = float(__import__("os").environ.get("T1", 0.07))
-_MAX_ERROR = float(__import__("os").environ.get("T2", 0.08))
+_MAX_SHARED_ERROR = 0.07
+_MAX_ERROR = 0.08
 
 
 class Grid(NamedTuple):
@@ -77,10 +77,7 @@ def shared_grid(layer: Dense, seen: Observed) -> Grid | None:
         span = 2 ** (math.ceil(2 * math.log2(max(high[highest], 1) * _HEADROOM)) / 2)
         return Grid(np.float32([_GELU_LOW]), np.float32([span / LEVELS]), seen.sample.mean(0), ranked[:-1])
 
-    error = _error(layer, grid(seen.high), seen.sample)
-    if __import__("os").environ.get("SHOW"):
-        print(round(error, 3), grid(seen.high).step * 255, end="; ")
-    return grid(seen.extremes()[1]) if error <= _MAX_SHARED_ERROR else None
+    return grid(seen.extremes()[1]) if _error(layer, grid(seen.high), seen.sample) <= _MAX_SHARED_ERROR else None
 
 
 def _error(layer: Dense, grid: Grid, rows: np.ndarray) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -11,20 +11,7 @@ import tensorflow as tf
 from bert_tf.checkpoints.fused_kernels import DENSE, DENSE_GELU, LAYER_NORM
 from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normalize, set_policy
-
-Calls = dict[keras.Layer, Callable[..., Any]]
-
-
-@contextlib.contextmanager
-def swapped(calls: Mapping[keras.Layer, Callable[..., Any]]) -> Iterator[None]:
-    """Each of these layers is called through its function."""
-    try:
-        for layer, call in calls.items():
-            vars(layer)["call"] = call
-        yield
-    finally:
-        for layer in calls:
-            vars(layer).pop("call", None)
+from bert_tf.modeling.swapping import Calls, swapped
 
 
 class Arithmetic:

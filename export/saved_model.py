@@ -6,7 +6,13 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE, EXTRA_ASSETS, WARMUP_FILE, list_versions
+from bert_tf.checkpoints.graph_model import (
+    DEFAULT_SIGNATURE,
+    EXTRA_ASSETS,
+    SETTINGS_SIGNATURE,
+    WARMUP_FILE,
+    list_versions,
+)
 from bert_tf.checkpoints.versions import write_stamp
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
@@ -17,7 +23,7 @@ from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 from .int8 import int8_layers
 from .measurement import Yardstick
 from .precision import Arithmetic
-from .signatures import Signature, signatures
+from .signatures import Signature, settings_signature, signatures
 from .verification import verify_export
 
 
@@ -28,7 +34,7 @@ def export_saved_model(
     if (base_path / "saved_model.pb").exists():
         raise InputError(f"{base_path} is one version of an export; give the folder above it")
     settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
-    entry_points = signatures(model, settings)
+    entry_points = signatures(model) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     arithmetic = Arithmetic(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
     if precision == "int8" and data:
         arithmetic.quantized = int8_layers(model, data.inputs)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bert_tf.checkpoints.graph_model import SETTINGS_SIGNATURE
 from bert_tf.checkpoints.versions import stamped
 from bert_tf.data.texts import as_request, strings
 from bert_tf.tasks.task import Answers
@@ -21,7 +20,7 @@ class Signature(NamedTuple):
     samples: list[Request]  # Warm the server up, and check the export. The first also gives the inputs' types.
 
 
-def signatures(model: TaskModel, settings: dict[str, Any]) -> dict[str, Signature]:
+def signatures(model: TaskModel) -> dict[str, Signature]:
     task, plain = model.task, ["A first request."]
     awkward = ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "A word. " * (model.max_length // 3 + 1)]
     found = {name: Signature(function, []) for name, function in model.signatures().items()}
@@ -34,10 +33,12 @@ def signatures(model: TaskModel, settings: dict[str, Any]) -> dict[str, Signatur
     features = model.tokenizer(plain, plain if pairs else None, model.max_length)
     ids = {name: features[name].numpy() for name in ("token_ids", "segment_ids")[: 1 + pairs]}
     found["from_ids"].samples.append(ids | {"length": features["padding_mask"].numpy().sum(1, np.int32)})
+    return found
 
-    # A client cannot read the export's files. The input is there because batching needs rows.
-    found[SETTINGS_SIGNATURE] = Signature(
+
+def settings_signature(settings: dict[str, Any]) -> Signature:
+    """A client cannot read the export's files. The input is there because batching needs rows."""
+    return Signature(
         lambda text: {"settings": tf.fill(tf.shape(text), json.dumps(stamped(settings)))},
         [{"text": strings([""], "text")}],
     )
-    return found

@@ -1,5 +1,6 @@
 """Checks an export before anything can serve it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 
 from bert_tf.checkpoints.graph_model import GraphModel
+from bert_tf.data.answers import Arrays, to_numpy
 from bert_tf.errors import InputError, listing
 
 from . import onednn_int8
@@ -18,21 +20,25 @@ STOCK_TEXT_OPS = {"FastWordpieceTokenizeWithOffsets"}
 
 
 def verify_export(folder: Path, entry_points: dict[str, Signature], is_exact: bool) -> None:
-    """Load it as the server will, and compare each signature with the Keras model on the sample requests.
-
-    An export of reduced precision need only answer them, as it is measured on real data afterwards.
-    """
+    """Load it as stock TF Serving will."""
     graph = GraphModel(folder, fuse=False)
     if foreign := ops_missing_from_tf_serving(graph.meta_graph.graph_def):
         raise InputError(f"the export needs ops that stock TF Serving cannot run: {listing(foreign)}")
+    compare_with_keras(lambda name, sample: to_numpy(graph.run(name, sample)), entry_points, is_exact)
+
+
+def compare_with_keras(
+    run: Callable[[str, Arrays], Arrays], entry_points: dict[str, Signature], is_exact: bool
+) -> None:
+    """On the sample requests. An export of lower precision need only answer them, as it is measured on real data."""
     for name, signature in entry_points.items():
         for sample in signature.samples:
-            served = graph.run(name, sample)
+            served = run(name, sample)
             if not is_exact:
                 continue
             expected = signature.function(**{key: tf.constant(values) for key, values in sample.items()})
-            for output, values in expected.items():
-                if problem := _difference(served[output], values.numpy()):
+            for output, values in to_numpy(expected).items():
+                if problem := _difference(served[output], values):
                     raise InputError(f'the export was discarded: "{output}" of {name} {problem}')
 
 

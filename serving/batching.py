@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from bert_tf.data.answers import Arrays
+from bert_tf.hardware import CPUS
 
 from .limits import MAX_PADDED_BYTES, MAX_ROWS, Size
-from .settings import CPUS
 from .status import RequestError
 
 

@@ -7,9 +7,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from tensorflow_serving.config.model_server_config_pb2 import ModelConfig, ModelServerConfig
 
 from bert_tf.errors import InputError
+from bert_tf.hardware import CPUS
 
 from .batching import Batching
-from .settings import CPUS, ServerSettings
+from .settings import ServerSettings
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _NUMBER = {"type_name": f".{wrappers_pb2.Int64Value.DESCRIPTOR.full_name}"}

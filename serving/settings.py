@@ -1,10 +1,9 @@
 """The server's settings. Apart from `host`, each has the name and the meaning of a flag of TF Serving."""
 
 import dataclasses
-import os
 from typing import Any
 
-CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from bert_tf.hardware import CPUS
 
 
 def _setting(default: Any, help: str, highest: int | None = None) -> Any:

@@ -106,6 +106,15 @@ _STEP_FLAGS = [
     ),
     Flag("tpu", 'With --strategy tpu, its name or address; "local" on a TPU VM.'),
 ]
+_RECIPE_FLAGS = [
+    _recipe_flag("epochs", "Passes over the training file.", flags.DEFINE_integer),
+    _recipe_flag("max_steps", "Take this many steps, instead of --epochs.", flags.DEFINE_integer),
+    _recipe_flag("batch_size", "Examples in a step; for tag and qa, windows.", flags.DEFINE_integer),
+    _recipe_flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
+    *_STEP_FLAGS,
+    _recipe_flag("keep_best", "A metric, such as f1. Keep the epoch that is best on --dev.", flags.DEFINE_string),
+    Flag("seed", "Fixes the new head, the order of rows and dropout. (default: 0)", flags.DEFINE_integer),
+]
 _CORPUS_FLAGS = [
     Flag("cased", "Keep case and accents in a new vocabulary.", flags.DEFINE_bool),
     Flag("text_column", "The field or column of the text, in JSON Lines or a table. (default: found)"),
@@ -116,6 +125,7 @@ _CORPUS = (
 )
 _VOCAB = Flag("vocab", "A Hub name, a folder or a vocab.txt file. (default: one is learnt from the corpus)")
 _VOCAB_SIZE = Flag("vocab_size", "The most tokens in a new vocabulary.", flags.DEFINE_integer, BertConfig.vocab_size)
+_EXPORT_PRECISIONS = ("float32", "bfloat16", "float16", "int8")
 _FORMATS = "CSV, TSV, JSON Lines, Parquet, xlsx, SQuAD's JSON or CoNLL columns"
 
 COMMANDS = {
@@ -181,24 +191,43 @@ COMMANDS = {
             ),
             _TASK,
             Flag("config", "A recipe: a TOML file, or the name of a shipped one. Flags override it."),
-            _recipe_flag("epochs", "Passes over the training file.", flags.DEFINE_integer),
-            _recipe_flag("max_steps", "Take this many steps, instead of --epochs.", flags.DEFINE_integer),
-            _recipe_flag("batch_size", "Examples in a step; for tag and qa, windows.", flags.DEFINE_integer),
-            _recipe_flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
-            *_STEP_FLAGS,
-            _recipe_flag(
-                "keep_best", "A metric, such as f1. Keep the epoch that is best on --dev.", flags.DEFINE_string
-            ),
+            *_RECIPE_FLAGS,
             _recipe_flag("freeze_layers", "Freeze the embeddings and this many blocks.", flags.DEFINE_integer),
             _recipe_flag("lora_rank", "Train LoRA adapters of this rank, such as 8.", flags.DEFINE_integer),
             Flag("adapter_out", "With --lora_rank, a second folder to write, for the adapter alone."),
-            Flag("seed", "Fixes the new head, the order of rows and dropout. (default: 0)", flags.DEFINE_integer),
             Flag(
                 "labels",
                 "The label names in order, which a file's integers index. (default: the file's)",
                 flags.DEFINE_list,
             ),
             *_SETTING_FLAGS,
+            *_TABLE_FLAGS,
+        ],
+    ),
+    "distill": Command(
+        "Train a small model to follow a fine-tuned one, and compare the two.",
+        [
+            Flag("teacher", "A fine-tuned model: a Hub name or a model folder.", required=True),
+            Flag(
+                "student",
+                "A pretrained model; a number of the teacher's blocks, such as 4; or a list, such as 1,5,12.",
+                required=True,
+            ),
+            Flag("train", f"The file to train on, with or without labels: {_FORMATS}.", required=True),
+            Flag("out", "The model folder to write.", required=True),
+            Flag("dev", "A labelled file on which to score both."),
+            Flag("unlabelled", "A file of further texts, which the teacher labels."),
+            _TASK,
+            Flag("config", "A recipe: a TOML file, or the name of a shipped one. (default: distill)"),
+            Flag("temperature", "Softens both models' probabilities. (default: 2)", flags.DEFINE_float),
+            Flag(
+                "teacher_weight",
+                "Its outputs' share of the loss, beside the labels'. (default: 0.8)",
+                flags.DEFINE_float,
+            ),
+            Flag("hidden_weight", "The weight of the hidden states' distance. (default: 1)", flags.DEFINE_float),
+            *(dataclasses.replace(flag, help=flag.help.partition(" (default")[0]) for flag in _RECIPE_FLAGS),
+            _MAX_LENGTH,
             *_TABLE_FLAGS,
         ],
     ),
@@ -227,12 +256,17 @@ COMMANDS = {
         ],
     ),
     "export": Command(
-        "Write a SavedModel that takes raw text, as the next version under --out.",
+        "Write a SavedModel that takes raw text, or a TFLite folder.",
         [
             Flag("model", "A Hub name or a model folder.", required=True),
-            Flag("out", "The base path: versions are written to OUT/1, OUT/2 and so on.", required=True),
-            Flag("format", "The kind of export.", _one_of("saved_model"), "saved_model"),
-            Flag("precision", "Of the export's arithmetic.", _one_of("float32", "bfloat16", "int8"), "float32"),
+            Flag("out", "A SavedModel goes to OUT/1, OUT/2 and so on; TFLite to OUT itself.", required=True),
+            Flag("format", "The kind of export.", _one_of("saved_model", "tflite"), "saved_model"),
+            Flag(
+                "precision",
+                "bfloat16 is for a SavedModel, and float16 for TFLite.",
+                _one_of(*_EXPORT_PRECISIONS),
+                "float32",
+            ),
             Flag("data", "For a lower precision: a file, best with labels, to calibrate and to measure the loss on."),
             Flag("max_loss", "Refuse an export that scores this much below float32.", flags.DEFINE_float, 0.01),
             Flag("pairs", "The model reads two texts. (default: what it was fine-tuned on here)", flags.DEFINE_bool),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from absl import flags
+from absl import flags, logging
 
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.served import served_model
@@ -73,6 +73,31 @@ def read_labelled(source: Source, task_type: type[Task]) -> LabelledFile:
     if not (examples := list(task_type.read(source, True))):
         raise InputError(f"{source.path} is empty")
     return LabelledFile(source, examples)
+
+
+def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], list[Any] | None]:
+    """The texts, and their checked labels if the file has a column of them."""
+    task = model.task
+    if not task.metrics or not _has_labels(source, task):
+        return [example.texts for example in task.read(source, False)], None
+    file = read_labelled(source, type(task))
+    file.checked_by(model)
+    return file.texts, file.labels
+
+
+def _has_labels(source: Source, task: Task) -> bool:
+    """The first row decides, so that a fault further down is reported as one."""
+    if source.suffix == ".txt" and task.name != "tag" and not source.label_column:
+        return False
+    try:
+        next(iter(task.read(source, True)), None)
+    except InputError as error:
+        if source.label_column:
+            raise
+        next(iter(task.read(source, False)), None)
+        logging.warning("The file is taken to have no labels: %s", error)
+        return False
+    return True
 
 
 def with_further_files(files: Sequence[LabelledFile], metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:

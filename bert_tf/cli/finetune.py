@@ -17,6 +17,7 @@ from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import LabelledFile, one_source, read_labelled, sources, task_name, with_further_files
 from bert_tf.cli.head_labels import head_labels
 from bert_tf.cli.outputs import CHECKPOINTS, check_out, clear_checkpoints
+from bert_tf.cli.recipes import typed_recipe
 from bert_tf.data.detection import detect_task
 from bert_tf.data.glue import GLUE
 from bert_tf.data.sources import Source
@@ -26,12 +27,11 @@ from bert_tf.tasks.loading import TASKS
 from bert_tf.tasks.pooled import TextModel
 from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.epochs import EpochScores, check_metric
-from bert_tf.training.recipe import Recipe
 from bert_tf.training.strategies import chief_first, create_strategy, is_chief
 
 
 def run(values: flags.FlagValues) -> None:
-    recipe = _recipe(values)
+    recipe = typed_recipe(values, values.task if values.task in GLUE else None)
     strategy = create_strategy(values.strategy, values.tpu)
     check_out(values.out)
     if values.adapter_out:
@@ -80,15 +80,6 @@ def run(values: flags.FlagValues) -> None:
     summary["resumed_from_step"] = model.resumed_from_step
     summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
     print(json.dumps((with_further_files(dev, [scores.scores, *further]) if dev else {}) | summary))
-
-
-def _recipe(values: flags.FlagValues) -> Recipe:
-    name = values.config or (values.task if values.task in GLUE else None)
-    recipe = Recipe.from_file(name) if name else Recipe()
-    changes = {"seed": recipe.seed or 0, **typed_flags(values, [field.name for field in dataclasses.fields(Recipe)])}
-    if values.epochs is not None:
-        changes.setdefault("max_steps", None)
-    return dataclasses.replace(recipe, **changes)
 
 
 def _settled_task(source: Source, checkpoint: Checkpoint) -> str:

@@ -1,6 +1,7 @@
 """Shapes batches of tokens for the encoder. Features are `[batch, length]` tensors, padded on the right."""
 
 import contextlib
+import contextvars
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,17 @@ _GROUP_TOKENS = 4096
 _GROUP_PADDED_SCORES = 2**17
 _GROUP_WIDTH_STEP = 16  # Attention is faster on whole vectors, and oneDNN compiles a kernel for each width.
 _STATIC_WIDTH_STEP = 32
+_GROUPING = contextvars.ContextVar("grouping", default=True)
+
+
+@contextlib.contextmanager
+def without_length_groups() -> Iterator[None]:
+    """For a runtime that has no such loop, and whose caller keeps the batches small."""
+    token = _GROUPING.set(False)
+    try:
+        yield
+    finally:
+        _GROUPING.reset(token)
 
 
 def in_length_groups(function: Callable[[Features], tf.Tensor], features: Features, size: int) -> tf.Tensor:
@@ -29,6 +41,8 @@ def in_length_groups(function: Callable[[Features], tf.Tensor], features: Featur
     It returns `[rows, size]`; or, if the features have a `wanted` grid, `[true cells, size]`.
     """
     grids = {name: values for name, values in features.items() if name in (*TOKEN_GRIDS, "wanted")}
+    if not _GROUPING.get():
+        return function(grids)
     lengths = ragged.count_true(features["padding_mask"])
     lengths, order = tf.math.top_k(lengths, tf.size(lengths))
 

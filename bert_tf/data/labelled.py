@@ -10,7 +10,8 @@ import tensorflow as tf
 from bert_tf.data import ragged
 from bert_tf.data.batching import mapped, own_errors, shuffled
 from bert_tf.data.splits import stratified_split
-from bert_tf.data.texts import LIST_LENGTHS, PREDICT_BATCH_SIZE, Columns, row_count, text_batches
+from bert_tf.data.text_datasets import text_batches
+from bert_tf.data.texts import LIST_LENGTHS, PREDICT_BATCH_SIZE, Columns, row_count
 from bert_tf.errors import InputError
 
 

@@ -1,5 +1,6 @@
 """Rows of unequal length, held end to end. Unlike `tf.repeat`, none of this needs rows times longest row to work in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -48,3 +49,8 @@ def padded(values: tf.Tensor, counts: tf.Tensor, fill: Any = None) -> tf.Tensor:
     shape = [1, *values.shape[1:]]
     filler = tf.zeros(shape, values.dtype) if fill is None else tf.constant(fill, values.dtype, shape)
     return tf.gather(tf.concat([filler, values], axis=0), cells)
+
+
+def padded_names(names: Sequence[str], ids: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """`padded` of the names that the ids index. LiteRT can gather strings, but do nothing else with them."""
+    return tf.gather(["", *names], padded(ids + 1, counts))

@@ -1,13 +1,11 @@
-"""Texts as callers hold them (lists, pairs, NumPy, pandas, `tf.data`), turned into named columns."""
+"""Texts as callers hold them (lists, pairs, NumPy, pandas), turned into named columns without TensorFlow."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from bert_tf.data.batching import shuffled
 from bert_tf.errors import InputError, RowError, listing
 
 # Each column is an array of objects, one a row: bytes, or an array of bytes.
@@ -26,17 +24,59 @@ _WORD_BYTES = 6
 def text_columns(texts: Any, names: Sequence[str] = COLUMNS) -> Columns:
     """Accept one string, a sequence of strings or of pairs, a tuple of two columns, a dict or a DataFrame."""
     if isinstance(texts, Mapping) or names[0] in getattr(texts, "columns", ()):
-        columns = _named_columns(texts, names)
+        columns = named_columns(texts, names)
     elif isinstance(texts, tuple) and len(texts) == 2 and not isinstance(texts[0], str | bytes | tuple):
         columns = list(texts)
     elif isinstance(texts, list) and texts and isinstance(texts[0], Mapping):
-        columns = list(zip(*(_named_columns(row, names) for row in texts), strict=False))
+        columns = list(zip(*(named_columns(row, names) for row in texts), strict=False))
     else:
         rows = np.atleast_1d(np.asarray(texts, dtype=object))
         if rows.ndim > 2 or (rows.ndim == 2 and rows.shape[1] not in (1, 2)):
             raise InputError(f"expected a text or a pair of texts in each row, but the input has shape {rows.shape}")
         columns = list(rows.T) if rows.ndim == 2 else [rows]
     return equally_long({name: strings(column, name) for name, column in zip(names, columns, strict=False)})
+
+
+def word_columns(x: Any) -> Columns:
+    """Strings are raw text, and lists of strings are words. A dict or a DataFrame has `text` or `words`."""
+    if isinstance(x, list) and x and all(isinstance(row, Mapping) for row in x):
+        x = {name: [row.get(name) for row in x] for name in x[0]}
+    if isinstance(x, Mapping) or hasattr(x, "columns"):
+        name = next((name for name in ("words", "tokens") if name in x), None)
+        return {"words": string_lists(x[name], "words")} if name else text_columns(x, COLUMNS[:1])
+    if isinstance(x, str | bytes) or not np.iterable(x):
+        return text_columns(x, COLUMNS[:1])
+    rows = list(x if isinstance(x, list | tuple) else np.asarray(x))
+    if rows and np.iterable(rows[0]) and not isinstance(rows[0], str | bytes):
+        return {"words": string_lists(rows, "words")}
+    return text_columns(rows, COLUMNS[:1])
+
+
+def question_columns(x: Any) -> Columns:
+    is_one_row = isinstance(x, tuple) and len(x) == 2 and all(isinstance(text, str | bytes) for text in x)
+    columns = text_columns([x] if is_one_row else x, ("question", "context"))
+    if "context" not in columns and len(columns["question"]):
+        raise InputError('expected rows of (question, context), or the columns "question" and "context"')
+    return {"context": columns["question"]} | columns
+
+
+def choice_columns(x: Any) -> Columns:
+    """Rows of `(context, choices)`, a tuple of the two columns, or a dict or a DataFrame with those names."""
+    try:
+        if isinstance(x, Mapping) or hasattr(x, "columns"):
+            x = (x["context"], x["choices"])
+        elif not isinstance(x, tuple) or (x and isinstance(x[0], tuple)):
+            rows = [(row["context"], row["choices"]) if isinstance(row, Mapping) else row for row in x]
+            x = ([context for context, _ in rows], [choices for _, choices in rows])
+        contexts, choices = x
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError('expected rows of (context, choices), or the columns "context" and "choices"') from error
+    if isinstance(contexts, str | bytes):
+        contexts, choices = [contexts], [choices]
+    columns = equally_long({"context": strings(contexts, "context"), "choices": string_lists(choices, "choices")})
+    for row in np.flatnonzero([len(choices) == 0 for choices in columns["choices"]]).tolist():
+        raise RowError(row, "there are no choices")
+    return columns
 
 
 def equally_long(columns: Columns) -> Columns:
@@ -108,39 +148,7 @@ def check_pairs(pairs: bool | None, columns: Mapping[str, Any]) -> None:
         raise InputError(f"this model reads {expected}, but was given {found}")
 
 
-def text_batches(
-    dataset: tf.data.Dataset, batch_size: int, shuffle_seed: int | None = None, names: Sequence[str] = COLUMNS
-) -> tf.data.Dataset:
-    """Bring `texts`, `(texts, labels)` or `(texts, labels, weights)` to batches of `(columns, ...)`.
-
-    A data set that is batched already keeps its batches and its order.
-    """
-
-    def standardize(*element: Any) -> tuple[Any, ...]:
-        texts, *rest = element
-        if isinstance(texts, Mapping):
-            columns = _named_columns(texts, names)
-        elif isinstance(texts, tuple):
-            columns = list(texts)
-        elif texts.shape == [2] and not rest:
-            raise InputError(f"elements of two strings could be pairs or batches; yield dicts of {listing(names)}")
-        else:
-            columns = tf.unstack(texts, axis=-1) if _has_column_axis(texts, rest) else [texts]
-        if len(columns) > len(names) or any(column.dtype != tf.string for column in columns):
-            raise InputError(f"expected strings for {listing(names)} in each element, not {dataset.element_spec}")
-        return (dict(zip(names, columns, strict=False)), *rest)
-
-    elements = dataset.map(standardize)
-    if elements.element_spec[0][names[0]].shape.rank != 0:
-        return elements
-    return shuffled(elements, shuffle_seed).batch(batch_size)
-
-
-def _has_column_axis(texts: tf.Tensor, rest: list[tf.Tensor]) -> bool:
-    return texts.shape.rank == 2 or (texts.shape.rank == 1 and bool(rest) and rest[0].shape.rank == 0)
-
-
-def _named_columns(texts: Any, names: Sequence[str]) -> list[Any]:
+def named_columns(texts: Any, names: Sequence[str]) -> list[Any]:
     if names[0] not in texts:
         raise InputError(f"expected the keys {listing(names)}, but found: {listing(texts)}")
     return [texts[name] for name in names if name in texts]

@@ -44,9 +44,14 @@ def _initializer(config: BertConfig) -> keras.initializers.Initializer:
     return keras.initializers.TruncatedNormal(stddev=deviation) if deviation else keras.initializers.Zeros()
 
 
+def sublayers(root: keras.Layer) -> list[keras.Layer]:
+    """A layer and all inside it. Keras has no public walk over layers."""
+    return root._flatten_layers()
+
+
 def set_policy(root: keras.Layer, policy: Any) -> None:
-    """Give a layer and all inside it one dtype policy. Keras passes none down, and has no public walk over layers."""
-    for layer in root._flatten_layers():
+    """Keras passes no dtype policy down."""
+    for layer in sublayers(root):
         layer.dtype_policy = policy
 
 

@@ -4,12 +4,16 @@ Dense layers work on a flat `[tokens, hidden]` matrix. Attention needs a `[batch
 grid. A layout converts between the two, and says which cells of the grid may attend to which.
 """
 
+import functools
+
 import tensorflow as tf
 
 from bert_tf.modeling.config import BertConfig
 
 # Softmax turns this into exactly 0, and unlike -1e9 it survives float16 and quantization.
 _MASKED_SCORE = -1e4
+# From `[batch, n]` to an axis of `[batch, queries, keys]`. Indexing with None does not convert to TFLite.
+_down, _across = functools.partial(tf.expand_dims, axis=2), functools.partial(tf.expand_dims, axis=1)
 
 
 class StaticLayout:
@@ -34,7 +38,7 @@ class StaticLayout:
 
     def unflatten(self, hidden: tf.Tensor) -> tf.Tensor:
         """`[tokens, hidden]` to `[batch, length, hidden]`, with zeros on padding."""
-        return tf.where(self._example_ids[..., None] > 0, self._on_grid(hidden), tf.zeros([], hidden.dtype))
+        return tf.where(_down(self._example_ids > 0), self._on_grid(hidden), tf.zeros([], hidden.dtype))
 
     def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
         """`[tokens, hidden]` to `[batch, heads, length, head_size]`."""
@@ -48,7 +52,7 @@ class StaticLayout:
     def position_ids(self) -> tf.Tensor:
         """`[tokens]`: each token's place in its own example."""
         columns = tf.range(self._length)
-        same_example = self._example_ids[:, :, None] == self._example_ids[:, None, :]
+        same_example = _down(self._example_ids) == _across(self._example_ids)
         first_column = tf.reduce_min(tf.where(same_example, columns, self._length), axis=-1)
         # A row's first example counts from column 0 even if padding precedes it, as in transformers.
         start = tf.where(self._example_ids > 1, first_column, 0)
@@ -58,8 +62,8 @@ class StaticLayout:
         """`[batch, 1, queries, length]`, to add to the attention scores."""
         visible = self._visible(queries)
         if self._config.is_decoder:
-            visible &= self._columns[:, None, :] <= queries._columns[:, :, None]
-        return tf.where(visible[:, None], 0.0, _MASKED_SCORE)
+            visible &= _across(self._columns) <= _down(queries._columns)
+        return tf.where(tf.expand_dims(visible, 1), 0.0, _MASKED_SCORE)
 
     def select(self, positions: tf.Tensor) -> tuple[tf.Tensor, "StaticLayout"]:
         """Return the token numbers of `[batch, n]` columns, and the layout of those tokens alone."""
@@ -67,7 +71,7 @@ class StaticLayout:
         return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config, positions)
 
     def _visible(self, queries: "StaticLayout") -> tf.Tensor:
-        return queries._example_ids[:, :, None] == self._example_ids[:, None, :]
+        return _down(queries._example_ids) == _across(self._example_ids)
 
     def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
         return tf.reshape(hidden, [self._batch, self._length, hidden.shape[-1]])

@@ -11,7 +11,8 @@ from absl import logging
 
 from bert_tf.data.answers import Arrays, joined
 from bert_tf.data.labelled import Labelled, Streamed
-from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, as_request, in_batches, row_count, text_batches
+from bert_tf.data.text_datasets import text_batches
+from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, as_request, in_batches, row_count
 from bert_tf.errors import InputError
 from bert_tf.tasks.reports import Report
 from bert_tf.tasks.task import Task

@@ -2,7 +2,7 @@
 
 import dataclasses
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -15,8 +15,8 @@ from bert_tf.data import ragged
 from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
 from bert_tf.data.choices import read_choices
 from bert_tf.data.labels import label_name
-from bert_tf.data.texts import Columns, equally_long, string_lists, strings
-from bert_tf.errors import InputError, RowError
+from bert_tf.data.texts import Columns, choice_columns
+from bert_tf.errors import RowError
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.pooled import PooledModel
@@ -39,22 +39,7 @@ class Choosing(Task):
     read = staticmethod(read_choices)
 
     def columns(self, x: Any) -> Columns:
-        """Rows of `(context, choices)`, a tuple of the two columns, or a dict or a DataFrame with those names."""
-        try:
-            if isinstance(x, Mapping) or hasattr(x, "columns"):
-                x = (x["context"], x["choices"])
-            elif not isinstance(x, tuple) or (x and isinstance(x[0], tuple)):
-                rows = [(row["context"], row["choices"]) if isinstance(row, Mapping) else row for row in x]
-                x = ([context for context, _ in rows], [choices for _, choices in rows])
-            contexts, choices = x
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError('expected rows of (context, choices), or the columns "context" and "choices"') from error
-        if isinstance(contexts, str | bytes):
-            contexts, choices = [contexts], [choices]
-        columns = equally_long({"context": strings(contexts, "context"), "choices": string_lists(choices, "choices")})
-        for row in np.flatnonzero([len(choices) == 0 for choices in columns["choices"]]).tolist():
-            raise RowError(row, "there are no choices")
-        return columns
+        return choice_columns(x)
 
     def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
         """The right choice's index from 0, its text, or its letter."""

@@ -100,7 +100,7 @@ class TextEmbedder(TaskModel):
         if pooling == "cls":
             tokens["positions"] = tf.zeros_like(inputs["token_ids"][:, :1])
         states = self.encoder(tokens, training=training, dropout=dropout, layers=self.task.layers)["sequence_output"]
-        states, mask = tf.cast(states, tf.float32), tf.cast(inputs["padding_mask"], tf.bool)[..., None]
+        states, mask = tf.cast(states, tf.float32), tf.expand_dims(tf.cast(inputs["padding_mask"], tf.bool), 2)
         if pooling == "cls":
             embedding = states[:, 0]
         elif pooling == "max":

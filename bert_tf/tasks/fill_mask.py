@@ -145,10 +145,13 @@ class MaskFiller(TaskModel):
         wanted = (features["token_ids"] == self.task.mask_id) & features["padding_mask"]
         scores, ids = tf.split(in_length_groups(guess, features | {"wanted": wanted}, 2 * top_k), 2, axis=1)
         ids, count = tf.cast(ids, tf.int32), ragged.count_true(wanted)
-        vocabulary = tf.constant(self.tokenizer.vocabulary)
-        found = {"tokens": tf.gather(vocabulary, ids), "token_ids": ids, "scores": scores}
-        padded = {name: ragged.padded(values, count) for name, values in found.items()}
-        return padded | {"count": count, "truncated": features["truncated"]}
+        return {
+            "tokens": ragged.padded_names(self.tokenizer.vocabulary, ids, count),
+            "token_ids": ragged.padded(ids, count),
+            "scores": ragged.padded(scores, count),
+            "count": count,
+            "truncated": features["truncated"],
+        }
 
     def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
         """Losses and metrics get the hidden tokens' ids as `[batch, n]`, padded with -1, and logits."""

@@ -1,6 +1,7 @@
 """Keras's `fit` and `evaluate` on text, under BERT's recipe."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -34,6 +35,7 @@ class FittedModel(Answerer, SteppedModel):
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
     encoder: BertEncoder
     max_length: Any
+    lesson: Any = None  # While `distill` trains the model, the `Lesson` that adds to its loss.
 
     # What a task defines, beside its defaults in `compile`.
 
@@ -128,6 +130,8 @@ class FittedModel(Answerer, SteppedModel):
             recipe.max_steps or recipe.epochs * steps_per_epoch, steps_per_epoch, initial_epoch * steps_per_epoch
         )
 
+        if self.lesson:
+            self.lesson.align(self._fed(self.token_batches(training, recipe.batch_size, seed)))
         if recipe.lora_rank:
             with self.strategy.scope():
                 self.encoder.add_adapters(recipe.lora_rank, seed)
@@ -137,6 +141,7 @@ class FittedModel(Answerer, SteppedModel):
             own = {"model": self.encoder.origin, "sizes": vars(self.encoder.config), "the data's checksum": checksum}
             settings = recipe.deciding() | self.task.settings() | own | {"seed": seed, "steps": plan.total_steps}
             settings["keep_best"] = next((each.keep_best for each in callbacks if isinstance(each, EpochScores)), None)
+            settings |= self.lesson.settings() if self.lesson else {}
             checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings)
         with frozen(self.encoder, recipe.freeze_layers):
             history = self._run(
@@ -193,6 +198,16 @@ class FittedModel(Answerer, SteppedModel):
         return tf.cast(tf.shape(batch[1])[0], tf.float32)
 
     def loss_share(
+        self, part: tuple[Any, ...], real: tf.Tensor | None, totals: tf.Tensor, dropout: Dropout
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        own_share = functools.partial(self._own_loss_share, part, real, totals, dropout)
+        return (
+            self.lesson.loss_share(own_share, part, real, totals)
+            if self.lesson and dropout.in_training
+            else own_share()
+        )
+
+    def _own_loss_share(
         self, part: tuple[Any, ...], real: tf.Tensor | None, totals: tf.Tensor, dropout: Dropout
     ) -> tuple[tf.Tensor, tf.Tensor]:
         features, targets, weights = keras.utils.unpack_x_y_sample_weight(part)

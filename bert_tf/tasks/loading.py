@@ -9,6 +9,7 @@ from bert_tf.checkpoints.heads import stored_task
 from bert_tf.checkpoints.versions import read_stamp
 from bert_tf.errors import InputError, listing
 from bert_tf.hardware import check_cpu
+from bert_tf.lite.model import MODEL_FILE, LiteModel
 from bert_tf.tasks.choice import MultipleChoice
 from bert_tf.tasks.classify import TextClassifier
 from bert_tf.tasks.embed import TextEmbedder
@@ -41,7 +42,11 @@ def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -
 
     Any model can be loaded with `task="embed"` or `task="features"`.
     """
-    if not (export := find_export(Path(name_or_folder).expanduser())):
+    path = Path(name_or_folder).expanduser()
+    if (path / MODEL_FILE).is_file() or (path.name == MODEL_FILE and path.is_file()):
+        lite = LiteModel(path.parent if path.is_file() else path)
+        return ExportedModel(exported_task(name_or_folder, lite.settings, task, settings), lite.run)
+    if not (export := find_export(path)):
         return load_trainable(name_or_folder, task, **settings)
     if not (stored := read_stamp(export / EXTRA_ASSETS)):
         raise InputError(f"{export} is a SavedModel, but not one that bert-tf exported")

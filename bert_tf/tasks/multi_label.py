@@ -90,7 +90,7 @@ class MultiLabelClassifier(LabelModel, TextModel):
         scores, order = tf.math.top_k(probabilities, len(self.labels))
         count = ragged.count_true(scores >= self.task.threshold)
         return {
-            "labels": ragged.padded(tf.gather(self.labels, ragged.real_cells(order, count)[0]), count),
+            "labels": ragged.padded_names(self.labels, ragged.real_cells(order, count)[0], count),
             "scores": ragged.padded(ragged.real_cells(scores, count)[0], count),
             "count": count,
             "probabilities": probabilities,

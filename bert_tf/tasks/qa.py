@@ -14,7 +14,7 @@ from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.data.batching import Features, in_length_groups, mapped, window_batches
 from bert_tf.data.labelled import Labelled
 from bert_tf.data.questions import Gold, find_gold, read_questions
-from bert_tf.data.texts import Columns, objects
+from bert_tf.data.texts import Columns, objects, question_columns
 from bert_tf.errors import InputError, RowError
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.tasks.answering import Answerer
@@ -50,11 +50,7 @@ class QuestionAnswering(Task):
             raise InputError(f"max_answer_length must be from 1 to 512 tokens, not {self.max_answer_length}")
 
     def columns(self, x: Any) -> Columns:
-        is_one_row = isinstance(x, tuple) and len(x) == 2 and all(isinstance(text, str | bytes) for text in x)
-        columns = super().columns([x] if is_one_row else x)
-        if "context" not in columns and len(columns["question"]):
-            raise InputError('expected rows of (question, context), or the columns "question" and "context"')
-        return {"context": columns["question"]} | columns
+        return question_columns(x)
 
     def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
         golds = []
@@ -127,11 +123,11 @@ class QuestionAnswerer(TaskModel):
         """From the tokenizer's output to start and end logits, `[batch, 2, length]`."""
         hidden = self.encoder(inputs, training=training, dropout=dropout)["sequence_output"]
         logits = tf.transpose(tf.cast(self.span_logits.on_grid(hidden), tf.float32), [0, 2, 1])
-        return tf.where(tf.cast(inputs["padding_mask"], tf.bool)[:, None], logits, EXCLUDED)
+        return tf.where(tf.expand_dims(tf.cast(inputs["padding_mask"], tf.bool), 1), logits, EXCLUDED)
 
     def answer(self, question: tf.Tensor, context: tf.Tensor) -> Answers:  # type: ignore[override]
         cut = QuestionWindows(self.tokenizer, question, context, self.max_length)
-        window, found = self._search(cut.features, cut.windows.row, tf.size(context))
+        window, found = self._search(self.window_spans(cut.features), cut.windows.row, tf.size(context))
         start, end = cut.characters(window, found["start"], found["end"] - 1)
         start, end = (tf.where(found["end"] > 0, offset, 0) for offset in (start, end))
         answer, end = cut_spans(context, tf.range(tf.size(context)), start, end)
@@ -139,12 +135,18 @@ class QuestionAnswerer(TaskModel):
 
     def answer_from_tokens(self, features: Features) -> Answers:
         """Each row is one window, and `start` and `end` count tokens."""
-        rows = tf.size(features["truncated"])
-        return self._search(features, tf.range(rows), rows)[1] | {"truncated": features["truncated"]}
+        return self.answer_from_spans(self.window_spans(features), features)
 
-    def _search(self, features: Features, row: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, Answers]:
+    def window_spans(self, features: Features) -> tf.Tensor:
+        """The fields of `Spans`, as `[windows, 5]`."""
+        return in_length_groups(lambda group: best_spans(self(group), group, self.task.max_answer_length), features, 5)
+
+    def answer_from_spans(self, spans: tf.Tensor, features: Features) -> Answers:
+        rows = tf.size(features["truncated"])
+        return self._search(spans, tf.range(rows), rows)[1] | {"truncated": features["truncated"]}
+
+    def _search(self, found: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, Answers]:
         """For each question, the best window and the columns of the answer in it. No answer is at 0, 0."""
-        found = in_length_groups(lambda group: best_spans(self(group), group, self.task.max_answer_length), features, 5)
         window, margin = best_windows(Spans(*tf.unstack(found, axis=1)), row, rows)
         best = Spans(*tf.unstack(tf.gather(found, window), axis=1))
         answered = (margin <= self._threshold) & (best.score > EXCLUDED / 2)

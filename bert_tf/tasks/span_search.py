@@ -24,15 +24,15 @@ def best_spans(logits: tf.Tensor, features: Features, max_tokens: int) -> tf.Ten
     """From `[windows, 2, length]` to the fields of `Spans` as `[windows, 5]`. A span lies within the context."""
     columns = tf.range(tf.shape(logits)[2])
     in_context = (features["segment_ids"] == 1) & (columns < ragged.count_true(features["padding_mask"])[:, None] - 1)
-    starts, ends = tf.unstack(tf.where(in_context[:, None], logits, EXCLUDED), 2, axis=1)
+    starts, ends = tf.unstack(tf.where(tf.expand_dims(in_context, 1), logits, EXCLUDED), 2, axis=1)
     ends = tf.gather(
         tf.pad(ends, [[0, 0], [0, max_tokens]], constant_values=EXCLUDED),
         columns[:, None] + tf.range(max_tokens),
         axis=1,
     )
-    scores = tf.reshape(starts[..., None] + ends, [tf.shape(logits)[0], -1])  # [windows, length * max_tokens]
+    scores = tf.reshape(tf.expand_dims(starts, 2) + ends, [tf.shape(logits)[0], -1])  # [windows, length * max_tokens]
     best = tf.argmax(scores, axis=1, output_type=tf.int32)
-    candidates = tf.where((in_context | (columns == 0))[:, None], logits, EXCLUDED)
+    candidates = tf.where(tf.expand_dims(in_context | (columns == 0), 1), logits, EXCLUDED)
     spans = Spans(
         first=tf.cast(best // max_tokens, tf.float32),
         last=tf.cast(best // max_tokens + best % max_tokens, tf.float32),

@@ -186,7 +186,7 @@ class TokenTagger(LabelModel):
     def _tags(self, features: Features, counts: tf.Tensor) -> Answers:
         tag, score = self._best_tags(features)
         return {
-            "tags": ragged.padded(tf.gather(self.labels, tag), counts),
+            "tags": ragged.padded_names(self.labels, tag, counts),
             "scores": ragged.padded(score, counts),
             "count": counts,
         }

@@ -204,14 +204,16 @@ class TaskModel(FittedModel):
         x: Any = None,
         y: Any = None,
         max_loss: float = 0.01,
+        format: str = "saved_model",
     ) -> Path:
         """Write a checked SavedModel as the next version under `base_path`, and return its folder.
 
+        With `format="tflite"`, `base_path` is itself the new folder.
         In another precision it is scored on `x` and any labels `y`, and refused if it loses over `max_loss`.
         """
         exporting = importlib.import_module("bert_tf.export.formats")
         with lora.merged(self.encoder.dense_layers()):
-            return exporting.export(self, Path(base_path).expanduser(), precision, x, y, max_loss)
+            return exporting.export(self, Path(base_path).expanduser(), precision, x, y, max_loss, format)
 
     def _stored_head(self) -> dict[str, np.ndarray]:
         return stored_tensors(self._trained_head(), self.encoder.config.model_type)

@@ -4,10 +4,9 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 from bert_tf.tokenization.grid import Grid, Segment
-from bert_tf.tokenization.tokenizer import MAX_READ_BYTES, Tokenizer, read_start
-from bert_tf.tokenization.windows import MAX_OVERLAP, cut_windows
-
-MAX_QUESTION_TOKENS = 64
+from bert_tf.tokenization.limits import MAX_OVERLAP, MAX_QUESTION_TOKENS, MAX_READ_BYTES
+from bert_tf.tokenization.tokenizer import Tokenizer, read_start
+from bert_tf.tokenization.windows import cut_windows
 
 
 class QuestionWindows:

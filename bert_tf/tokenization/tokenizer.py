@@ -15,10 +15,8 @@ from bert_tf.data import ragged
 from bert_tf.errors import InputError
 from bert_tf.tokenization.characters import character_table
 from bert_tf.tokenization.grid import Grid, Segment
+from bert_tf.tokenization.limits import MAX_READ_BYTES
 from bert_tf.tokenization.wordpiece import WordPiece
-
-# Where the output is truncated anyway, this bounds the work on a huge text. It is 512 bytes for each of 512 tokens.
-MAX_READ_BYTES = 256 * 1024
 
 
 class Tokenizer:

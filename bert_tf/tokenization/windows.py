@@ -6,8 +6,6 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 
-MAX_OVERLAP = 128
-
 
 class Windows(NamedTuple):
     """Each field is `[windows]`. Every text has a window, even an empty one."""

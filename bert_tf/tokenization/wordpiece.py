@@ -8,8 +8,8 @@ import tensorflow_text
 
 from bert_tf.data.ragged import indices
 from bert_tf.tokenization.characters import ALONE, KIND_BITS, LETTER, PAGE_BITS, SPACE, CharacterTable
+from bert_tf.tokenization.limits import MAX_WORD_CHARACTERS
 
-MAX_WORD_CHARACTERS = 100
 _CONTINUATION = "##"
 
 

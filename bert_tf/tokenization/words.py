@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 from bert_tf.tokenization.grid import Grid, Segment
+from bert_tf.tokenization.limits import MAX_OVERLAP
 from bert_tf.tokenization.tokenizer import Tokenizer
-from bert_tf.tokenization.windows import MAX_OVERLAP, Windows, cut_windows
+from bert_tf.tokenization.windows import Windows, cut_windows
 
 
 class Words(NamedTuple):

@@ -23,6 +23,7 @@ from bert_tf.cli.commands import TASK_NAMES
 from bert_tf.cli.served import served_model
 from bert_tf.data.texts import as_request, strings
 from bert_tf.tasks.loading import TASKS
+from tests.export.plain_litert import assert_plain_interpreter_matches
 from tests.resources import ROOT, TINY, Server, assert_same, wait_until
 
 HARD = ["😀 Ada 在北京 met Bob", "", "مَرْحَبًا Ada", "a long way to Paris, said Ada. " * 30, "Cafe\u0301 [MASK] Bob"]
@@ -158,6 +159,16 @@ def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, served):
     assert_same(exported.predict(case.hard), expected)
     if case.x:
         assert exported.score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
+
+
+def test_its_tflite_export_answers_the_same_in_builtin_ops(fitted, tmp_path):
+    model, case = fitted
+    folder = model.export(tmp_path / "lite", format="tflite")
+    assert_same(bert_tf.LiteModel(folder).predict(case.hard), model.predict(case.hard))
+    assert_same(bert_tf.LiteModel(folder).predict([]), model.predict([]))
+    if case.x:
+        assert bert_tf.load(folder).score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
+    assert_plain_interpreter_matches(model, folder)
 
 
 def test_its_folder_reloads_here_and_in_transformers(fitted, tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.tokenization.tokenizer import MAX_READ_BYTES
+from bert_tf.tokenization.limits import MAX_READ_BYTES
 from tests.resources import CASED, MULTILINGUAL, UNCASED, shared
 
 each_vocabulary = pytest.mark.parametrize("name", [UNCASED, CASED, MULTILINGUAL])

@@ -1,0 +1,87 @@
+"""`bert-tf distill`"""
+
+import contextlib
+import dataclasses
+import json
+import sys
+import time
+from typing import Any
+
+import keras
+from absl import flags
+
+from bert_tf import storage
+from bert_tf.cli.commands import SETTINGS, typed_flags
+from bert_tf.cli.files import one_source, read_labelled, read_maybe_labelled, task_name
+from bert_tf.cli.outputs import CHECKPOINTS, check_out, clear_checkpoints
+from bert_tf.cli.recipes import typed_recipe
+from bert_tf.data.labelled import Labelled
+from bert_tf.data.sources import Source
+from bert_tf.data.texts import Columns, row_count
+from bert_tf.distillation.lesson import Weights
+from bert_tf.distillation.students import student_for
+from bert_tf.distillation.teaching import check_teacher, distill
+from bert_tf.tasks.loading import load_trainable
+from bert_tf.tasks.task_model import TaskModel
+from bert_tf.training.epochs import EpochScores, check_metric
+from bert_tf.training.strategies import chief_first, create_strategy, is_chief
+
+_TIMED_ROWS = 256
+
+
+def run(values: flags.FlagValues) -> None:
+    recipe, strategy = typed_recipe(values, "distill"), create_strategy(values.strategy, values.tpu)
+    check_out(values.out)
+    source = one_source(values.train, "train*", values)
+    source.file()
+    keras.utils.set_random_seed(recipe.seed)
+    with strategy.scope():
+        teacher = load_trainable(values.teacher, task_name(values), **typed_flags(values, SETTINGS))
+        check_teacher(teacher)
+        student = student_for(teacher, values.student)
+    check_metric(recipe.keep_best, teacher.task.metrics, bool(values.dev))
+    x, y = read_maybe_labelled(one_source(values.train, "train*", values, teacher.task), teacher)
+    dev = unlabelled = None
+    if values.dev:
+        dev = read_labelled(one_source(values.dev, "dev*", values, teacher.task), type(teacher.task)).checked_by(
+            teacher
+        )
+    if values.unlabelled:
+        unlabelled = [example.texts for example in teacher.task.read(Source(values.unlabelled), False)]
+
+    scores = EpochScores(lambda: student.validate(dev) if dev else {}, recipe.keep_best)
+    with contextlib.redirect_stdout(sys.stderr):
+        distill(
+            teacher,
+            student,
+            x,
+            y,
+            unlabelled,
+            recipe=dataclasses.replace(recipe, keep_best=None),
+            checkpoint_folder=storage.join(values.out, CHECKPOINTS),
+            callbacks=[scores] if dev else [],
+            verbose=1 if sys.stderr.isatty() else 2,
+            **typed_flags(values, [field.name for field in dataclasses.fields(Weights)]),
+        )
+    with chief_first(strategy):
+        if is_chief(strategy):
+            student.save_pretrained(values.out)
+            clear_checkpoints(values.out)
+
+    columns = dev.columns if dev else teacher.task.columns(x)
+    both = {name: _described(model, dev, columns) for name, model in (("teacher", teacher), ("student", student))}
+    print(f"{'':22}{'teacher':>12}{'student':>12}", file=sys.stderr)
+    for key in both["student"]:
+        print(f"{key:22}" + "".join(f"{round(figures[key], 4):12,}" for figures in both.values()), file=sys.stderr)
+    summary = {"steps": int(student.optimizer.iterations.numpy()), "resumed_from_step": student.resumed_from_step}
+    print(json.dumps(scores.scores | summary | both))
+
+
+def _described(model: TaskModel, dev: Labelled | None, columns: Columns) -> dict[str, Any]:
+    timed = {name: values[:_TIMED_ROWS] for name, values in columns.items()}
+    for _ in range(2):  # The first time holds tracing.
+        start = time.perf_counter()
+        model.predict(timed, verbose=0)
+    speed = {"examples_per_second": round(row_count(timed) / (time.perf_counter() - start), 1)}
+    size = {"parameters": model.count_params(), "megabytes": round(model.count_params() * 4 / 1e6, 1)}
+    return (model.task.report(model, dev.columns, dev.truths).metrics if dev else {}) | size | speed

@@ -1,0 +1,1 @@
+"""Text to answer from a TFLite export. Nothing here imports TensorFlow."""

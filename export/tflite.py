@@ -1,0 +1,85 @@
+"""Writes a TFLite folder: a flatbuffer from token ids to the task's answer, with the vocabulary and the settings."""
+
+import contextlib
+import io
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from bert_tf.checkpoints.versions import write_stamp
+from bert_tf.checkpoints.vocabulary import write_vocabulary
+from bert_tf.data.answers import Arrays
+from bert_tf.data.batching import Features, without_length_groups
+from bert_tf.errors import InputError
+from bert_tf.lite.model import MODEL_FILE, SIGNATURE, LiteModel
+from bert_tf.modeling.layers import ACTIVATIONS, Dense, sublayers
+from bert_tf.modeling.swapping import swapped
+from bert_tf.staging import staging_folder
+from bert_tf.tasks.exported import ExportedModel
+from bert_tf.tasks.qa import QuestionAnswerer
+from bert_tf.tasks.task import Answers
+from bert_tf.tasks.task_model import TaskModel, input_specs
+
+from .measurement import Yardstick
+from .signatures import signatures
+from .verification import compare_with_keras
+
+
+def export_tflite(model: TaskModel, folder: Path, precision: str, data: Yardstick | None, max_loss: float) -> Path:
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists; give another folder, or delete it")
+    settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
+    entry_points = signatures(model)
+    with staging_folder(beside=folder.resolve().parent) as staged:
+        _convert(model, entry_points[SIGNATURE].samples[0], precision, staged)
+        write_vocabulary(staged, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
+        write_stamp(staged, settings)
+        export = LiteModel(staged)
+        compare_with_keras(export.run, entry_points, is_exact=data is None)
+        if data:
+            write_stamp(staged, settings | {"measured": data.measure(ExportedModel(model.task, export.run), max_loss)})
+        staged.rename(folder.resolve())
+    return folder
+
+
+def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> None:
+    def from_ids(**ids: tf.Tensor) -> Answers:
+        features = model.tokenizer.from_ids(**ids, max_length=model.max_length)
+        if isinstance(model, QuestionAnswerer):  # The runner compares the spans of a long context's windows.
+            spans = model.window_spans(features)
+            return model.answer_from_spans(spans, features) | {"span": spans}
+        return model.answer_from_tokens(features)
+
+    with _for_litert(model):
+        function = tf.function(from_ids, autograph=False).get_concrete_function(**input_specs(sample))
+    root, saved = tf.Module(), folder / "saved_model"
+    root.weights = list(function.variables)
+    tf.saved_model.save(root, str(saved), {SIGNATURE: function})
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(saved), signature_keys=[SIGNATURE])
+    if precision != "float32":
+        # In int8, LiteRT gives each token a scale of its own as it runs, so no calibration is needed.
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+        converter.target_spec.supported_types = [tf.float16] if precision == "float16" else []
+    with contextlib.redirect_stdout(io.StringIO()):
+        (folder / MODEL_FILE).write_bytes(converter.convert())
+    shutil.rmtree(saved)
+
+
+@contextlib.contextmanager
+def _for_litert(model: TaskModel) -> Iterator[None]:
+    """The static layout, and dense layers in the form that the converter makes builtin ops of."""
+    encoder = model.encoder
+
+    def encode(inputs: Features, **options: Any) -> Any:
+        return type(encoder).call(encoder, inputs | {"example_ids": inputs["padding_mask"]}, **options)
+
+    def plain(layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:
+        activation = tf.nn.gelu if layer.activation == "gelu" else ACTIVATIONS[layer.activation]
+        return lambda values: activation(tf.nn.bias_add(tf.matmul(values, layer.kernel), layer.bias))
+
+    dense = {layer: plain(layer) for layer in sublayers(model) if isinstance(layer, Dense)}
+    with without_length_groups(), swapped({encoder: encode, **dense}):
+        yield

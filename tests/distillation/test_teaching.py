@@ -1,0 +1,112 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import bert_tf
+from bert_tf.distillation.lesson import Lesson, Weights
+from bert_tf.distillation.students import student_for
+from bert_tf.modeling.dropout import Dropout
+from bert_tf.tasks.loading import TASKS
+from tests.resources import SAMPLE, TEXTS, assert_same, bert_tf_command, weights_of
+
+SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
+TAGS = [["B-PER", "O", "O", "B-LOC"], ["O", "O"], ["B-PER", "I-PER", "O", "B-PER"], ["O", "O", "B-LOC"]]
+QUICK = {"precision": "float32", "verbose": 0, "seed": 0}
+# Settings, inputs, labels, and the output that must carry over.
+CASES = {
+    "multi_label": ({"labels": ["who", "where"]}, SHORT, [["who", "where"], [], ["who"], ["where"]], "count"),
+    "regress": ({}, SHORT, [250.0, 90.0, 400.0, 120.0], "score"),
+    "tag": ({"labels": ["O", "B-PER", "I-PER", "B-LOC"]}, [text.split() for text in SHORT], TAGS, "tags"),
+    "qa": ({}, [("Who?", text) for text in SHORT], ["Ada", "It", "Bob Smith", "Nothing"], "answer"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_new_student_learns_each_task_from_labelled_and_unlabelled_rows(small, name):
+    settings, x, y, output = CASES[name]
+    teacher, student = small(TASKS[name], 2, 0.0, **settings), small(TASKS[name], 1, 0.0, **settings)
+    teacher.fit(x, y, epochs=60, learning_rate=1e-2, **QUICK)
+    before = weights_of(teacher)
+    bert_tf.distill(teacher, student, x[:2], y[:2], x[2:], epochs=80, learning_rate=1e-2, **QUICK)
+    np.testing.assert_array_equal(weights_of(teacher), before)
+    found, expected = student.predict(x)[output], teacher.predict(x)[output]
+    assert found == pytest.approx(expected, rel=0.1) if name == "regress" else found.tolist() == expected.tolist()
+
+
+def test_the_loss_is_hintons(trained, sample, small):
+    student = small(bert_tf.TextClassifier, labels=trained.labels)
+    features, targets = trained.tokenizer(sample[0][::20]), tf.constant([0, 1, 2, 3, 0, 1])
+    lesson = Lesson(trained, student, Weights(temperature=3, teacher_weight=0.75, hidden_weight=0))
+    lesson.align(tf.data.Dataset.from_tensors((features, targets)))
+    student.compile()
+    part, total = (features, targets), tf.constant(6.0)
+    loss, _ = lesson.loss_share(lambda: student.loss_share(part, None, total, Dropout()), part, None, total)
+
+    own, taught = (torch.tensor(model(features).numpy()) for model in (student, trained))
+    soft = torch.nn.functional.kl_div((own / 3).log_softmax(1), (taught / 3).softmax(1), reduction="batchmean")
+    hard = torch.nn.functional.cross_entropy(own, torch.tensor(targets.numpy()).long())
+    assert float(loss) == pytest.approx(float(0.75 * 9 * soft + 0.25 * hard), rel=1e-4)
+
+
+def test_hidden_states_add_nothing_to_the_loss_of_a_copy_of_the_teacher_but_do_to_anothers(trained, sample):
+    def hidden_loss(blocks):
+        student = student_for(trained, blocks)
+        batches = student.token_batches(student.labelled(*sample), 120, None)
+        lesson = Lesson(trained, student, Weights(teacher_weight=1, hidden_weight=1))
+        plain = Lesson(trained, student, Weights(teacher_weight=1, hidden_weight=0))
+        student.compile()
+        part, total, found = next(iter(batches)), tf.constant(120.0), []
+        for each in (lesson, plain):
+            each.align(batches)
+            found.append(
+                each.loss_share(lambda: student.loss_share(part, None, total, Dropout()), part, None, total)[0]
+            )
+        return float(found[0] - found[1])
+
+    assert hidden_loss([1, 2]) == pytest.approx(0, abs=1e-3)
+    assert hidden_loss([2, 1]) > 0.05
+
+
+def test_micro_batches_give_the_update_of_the_whole_batch(small):
+    settings, x, y, _ = CASES["tag"]
+    teacher, found = small(bert_tf.TokenTagger, 2, 0.0, **settings), []
+    for parts in (1, 3):
+        student = bert_tf.distill(teacher, [2], x, y, epochs=2, learning_rate=1e-3, accumulation_steps=parts, **QUICK)
+        found.append(weights_of(student))
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
+def test_a_student_of_the_teachers_blocks_starts_as_their_copy(trained):
+    assert_same(student_for(trained, "2").predict(TEXTS), trained.predict(TEXTS))
+    for source, index in ((1, 0), ("2,", 1)):
+        [block] = student_for(trained, source).encoder.blocks
+        np.testing.assert_array_equal(block.expand.kernel, trained.encoder.blocks[index].expand.kernel)
+
+
+def test_an_unfit_student_or_teacher_is_refused(trained, small):
+    cased = bert_tf.Tokenizer(trained.tokenizer.vocabulary, do_lower_case=False)
+    other = bert_tf.TextClassifier(small(bert_tf.TextClassifier, labels=trained.labels).encoder, cased, trained.labels)
+    for student, message in (
+        (3, "from 1 to 2"),
+        ([0], "numbered from 1"),
+        (trained, "another model"),
+        (other, "same tokens"),
+    ):
+        with pytest.raises(bert_tf.InputError, match=message):
+            bert_tf.distill(trained, student, TEXTS)
+    with pytest.raises(bert_tf.InputError, match="must be fine-tuned for one of"):
+        bert_tf.distill(small(bert_tf.TextEmbedder), 1, TEXTS)
+
+
+def test_the_command_writes_a_model_folder_and_compares_the_two(trained, trained_folder, sample, tmp_path):
+    (unlabelled := tmp_path / "more.txt").write_text("\n".join(text.upper() for text in sample[0][:40]))
+    flags = ["--student=1", "--train", SAMPLE, "--dev", SAMPLE, "--unlabelled", unlabelled, "--learning_rate=1e-3"]
+    done = bert_tf_command("distill", "--teacher", trained_folder, *flags, "--out", tmp_path / "student")
+    printed, student = json.loads(done.stdout), bert_tf.load(tmp_path / "student")
+    assert printed["steps"] == 6 * (120 + 40) // 32
+    assert printed["accuracy"] == printed["student"]["accuracy"] == student.score(*sample)["accuracy"] > 0.9
+    assert printed["teacher"]["parameters"] == trained.count_params() > printed["student"]["parameters"]
+    assert "examples_per_second" in done.stderr and len(student.encoder.blocks) == 1

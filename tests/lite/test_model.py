@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bert_tf
+from bert_tf.data.answers import to_numpy
+from bert_tf.data.texts import strings
+from bert_tf.lite.tokens import truncated, windows
+from bert_tf.tokenization.windows import cut_windows
+from tests.export.plain_litert import assert_plain_interpreter_matches
+from tests.resources import SAMPLE, TEXTS, assert_same, bert_tf_command
+
+
+@pytest.fixture(scope="module")
+def folder(trained, tmp_path_factory):
+    return trained.export(tmp_path_factory.mktemp("lite"), format="tflite")
+
+
+@pytest.fixture(scope="module")
+def lite(folder):
+    return bert_tf.LiteModel(folder)
+
+
+def test_the_plain_interpreter_gives_the_models_answers(trained, folder):
+    assert_plain_interpreter_matches(trained, folder)
+    assert {file.name for file in folder.iterdir()} == {
+        "model.tflite",
+        "vocab.txt",
+        "tokenizer_config.json",
+        "bert_tf.json",
+    }
+
+
+def test_the_runner_needs_no_tensorflow(trained, folder):
+    code = f"""
+import json, sys
+sys.modules.update(tensorflow=None, keras=None, tensorflow_text=None)
+import bert_tf
+print(json.dumps(bert_tf.LiteModel({str(folder)!r}).predict({TEXTS!r})["probabilities"].tolist()))
+"""
+    found = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    np.testing.assert_allclose(found, trained.predict(TEXTS)["probabilities"], atol=1e-5)
+
+
+@settings(max_examples=150)
+@given(
+    text=st.text(max_size=40) | st.sampled_from(["good [SEP] bad", "a" * 150, "Δ café ½ İzmir 😀", "co\u00adop\x00"])
+)
+def test_its_tokens_and_offsets_are_the_servers(lite, trained, text):
+    request = {"text": strings([text], "text")}
+    assert_same(lite.run("tokenize", request), to_numpy(trained.tokenizer.tokenize(request["text"])))
+
+
+@given(lengths=st.tuples(st.integers(0, 20), st.integers(0, 20)), max_length=st.integers(5, 30))
+def test_it_truncates_a_pair_as_the_graph_does(tiny_tokenizer, lengths, max_length):
+    kept = truncated([[0] * length for length in lengths], max_length)
+    features = tiny_tokenizer(*(["a " * length] for length in lengths), max_length)
+    assert [len(ids) + extra for ids, extra in zip(kept, (2, 1), strict=True)] == np.bincount(
+        features["segment_ids"][0]
+    ).tolist()
+
+
+@given(count=st.integers(0, 60), room=st.integers(1, 20), share=st.sampled_from([2, 4]))
+def test_its_windows_are_the_graphs(count, room, share):
+    _, *fields = np.array(cut_windows(tf.constant([0, count]), room, room // share))
+    expected = [
+        (range(at, at + size), range(at + start, at + end)) for at, size, start, end in zip(*fields, strict=True)
+    ]
+    assert list(windows(count, room, room // share)) == expected
+
+
+@pytest.mark.parametrize(("precision", "share", "tolerance"), [("float16", 0.52, 0.005), ("int8", 0.3, 0.05)])
+def test_a_lower_precision_is_smaller_and_measured(trained, sample, folder, tmp_path, precision, share, tolerance):
+    small = trained.export(tmp_path, precision, *sample, format="tflite")
+    assert (small / "model.tflite").stat().st_size < share * (folder / "model.tflite").stat().st_size
+    lite = bert_tf.LiteModel(small)
+    assert lite.settings["measured"]["export"] == bert_tf.load(small).score(*sample)["accuracy"]
+    expected = trained.predict(sample[0][:8])["probabilities"]
+    np.testing.assert_allclose(lite.predict(sample[0][:8])["probabilities"], expected, atol=tolerance)
+
+    # An app may pad its rows to a fixed width.
+    tokens = to_numpy(trained.tokenizer.tokenize(sample[0][:8]))
+    runner = Interpreter(str(small / "model.tflite")).get_signature_runner()
+    padded = np.pad(tokens["token_ids"], [(0, 0), (0, 128 - tokens["token_ids"].shape[1])])
+    np.testing.assert_allclose(
+        runner(token_ids=padded, length=tokens["length"])["probabilities"], expected, atol=tolerance
+    )
+
+
+def test_the_commands_export_and_evaluate_a_folder(trained, trained_folder, sample, tmp_path):
+    exported = bert_tf_command("export", "--model", trained_folder, "--format=tflite", "--out", tmp_path / "lite")
+    assert (json.loads(exported.stdout), exported.stderr) == ({"path": str(tmp_path / "lite")}, "")
+    scored = bert_tf_command("evaluate", "--model", tmp_path / "lite", "--data", SAMPLE)
+    assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample))
+
+
+def test_a_folder_is_neither_overwritten_nor_misread(trained, trained_folder, folder):
+    with pytest.raises(bert_tf.InputError, match="already exists"):
+        trained.export(folder, format="tflite")
+    with pytest.raises(bert_tf.InputError, match="not the folder of a TFLite export"):
+        bert_tf.LiteModel(trained_folder)
+    with pytest.raises(bert_tf.InputError, match="reads single texts"):
+        bert_tf.LiteModel(folder).predict([("a", "b")])
