@@ -23,6 +23,11 @@ def finetuned(options: str, train: str, dev: str | None = None) -> list[str]:
     return [f"finetune {options} --train {train} --dev {dev or train} --out {{out}}"]
 
 
+# To train on a few thousand rows, a test file stands in for the training file.
+FEW_ROWS = {
+    "banking77": ("banking77/test.csv", "banking77/train.csv"),
+    "conll": ("conll2003/eng.testb", "conll2003/eng.testa"),
+}
 # Paths are under --data. The last command's output is the result.
 RUNS = {
     "ner": published("dslim/bert-base-NER", "conll2003/eng.testb"),
@@ -55,6 +60,16 @@ RUNS = {
         f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",
         "evaluate --model {out} --data squad/dev-v1.1.json",
     ],
+    "scratch": ["pretrain --corpus wikipedia-en --out {out}"],
+    "random": [
+        "pretrain --corpus wikipedia-en --vocab {folder}/scratch --max_steps 1 --learning_rate 1e-12 --out {out}"
+    ],
+    **{
+        f"{start}_{name}_{rate}": finetuned(f"--model {{folder}}/{start} --epochs 10 --learning_rate {rate}", *files)
+        for name, files in FEW_ROWS.items()
+        for rate in ("5e-4", "2e-3")
+        for start in ("scratch", "random")
+    },
     "banking77": [
         f"finetune {BASE} --config banking77 --train banking77/train.csv --out {{out}}",
         "evaluate --model {out} --data banking77/test.csv",
@@ -69,7 +84,13 @@ flags.register_validator("runs", lambda names: set(names) <= set(RUNS), f"choose
 
 def run(name: str, data: Path, folder: Path) -> dict:
     shutil.rmtree(folder / name, ignore_errors=True)  # What an interrupted run left.
-    places = {"out": folder / name, "swag": folder / "swag-train.jsonl", "root": ROOT, "python": sys.executable}
+    places = {
+        "out": folder / name,
+        "swag": folder / "swag-train.jsonl",
+        "folder": folder,
+        "root": ROOT,
+        "python": sys.executable,
+    }
     if name == "swag":  # The first 91 of these 500 rows are the dev file.
         places["swag"].write_bytes(b"".join((data / "swag/val-500.jsonl").read_bytes().splitlines(True)[91:]))
     start = time.monotonic()

@@ -15,7 +15,7 @@ from .calibration import Observed
 from .onednn_int8 import LEVELS
 
 _STRENGTHS = (0.5, 0.8)  # How far the steps follow the channels' ranges.
-_OUTLIER_SHARE = 1 / 96
+_OUTLIER_SHARE = 1 / 48
 _HEADROOM = 1.1
 _GELU_LOW = -0.17
 # Errors are of a layer's output, as a share of its size.

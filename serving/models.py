@@ -17,6 +17,7 @@ from .settings import ServerSettings
 from .status import Code, RequestError
 from .versions import ModelVersions
 
+_TRIM_SECONDS = 10
 _RELEASE_DELAYS = (1, 30)  # Seconds. Requests in flight keep a version for a while after it is unloaded.
 
 
@@ -83,6 +84,8 @@ class Models:
                 reported, changed_at = problems, second
             if second - changed_at in _RELEASE_DELAYS:
                 release_memory()
+            elif second % _TRIM_SECONDS == 0:
+                release_memory(collect=False)
 
     def _statuses(self) -> dict[str, object]:
         return {name: model.statuses for name, model in self._models.items()}

@@ -13,6 +13,8 @@ from .batching import Batching, run_together
 from .limits import Size
 from .status import Code, RequestError
 
+_ROWS_PER_THREAD = 256
+
 
 @dataclasses.dataclass(eq=False)
 class Job:
@@ -27,7 +29,7 @@ class Queue:
     def __init__(self, batching: Batching) -> None:
         self._batching, self._threads = batching, ThreadPoolExecutor(batching.num_batch_threads)
         self._waiting: dict[Job, tuple[float, asyncio.Future[Arrays]]] = {}  # In order of arrival, with its time.
-        self._waiting_rows = self._running = 0
+        self._waiting_rows = self._running = self._rows_on_threads = 0
         self._row_seconds = 0.0  # A moving average over full batches, which show the speed under load.
         self._timer: asyncio.TimerHandle | None = None
 
@@ -72,6 +74,14 @@ class Queue:
             finish = functools.partial(self._finish, list(map(self._remove, batch)))
             self._running += 1
             self._threads.submit(self._work, batch, is_full, functools.partial(loop.call_soon_threadsafe, finish))
+            self._renew_threads(sum(job.size.rows for job in batch))
+
+    def _renew_threads(self, rows: int) -> None:
+        """TensorFlow keeps a quarter of a megabyte for each kernel and shape that a thread has met, until it ends."""
+        self._rows_on_threads += rows
+        if self._rows_on_threads >= _ROWS_PER_THREAD:
+            self._threads.shutdown(wait=False)
+            self._threads, self._rows_on_threads = ThreadPoolExecutor(self._batching.num_batch_threads), 0
 
     def _next_batch(self) -> tuple[list[Job], bool]:
         """The oldest job, and the later ones of its kind that fit beside it."""

@@ -3,6 +3,7 @@
 The flatbuffer has a task's logic from token ids on. What is here needs the text, or spans several windows.
 """
 
+import itertools
 import unicodedata
 from collections.abc import Callable
 from typing import Any
@@ -116,7 +117,7 @@ class RowAnswers:
         pieces = self._tokenizer.pieces(text)
         offsets, words = pieces.offsets, range(len(pieces)) if per_piece else pieces.word_ids
         bounds = [*np.flatnonzero(np.diff(words, prepend=-1)), len(pieces)]
-        spans = [(offsets[first][0], offsets[end - 1][1]) for first, end in zip(bounds, bounds[1:], strict=False)]
+        spans = [(offsets[first][0], offsets[end - 1][1]) for first, end in itertools.pairwise(bounds)]
         return self._per_piece(pieces.ids, np.array(bounds[:-1], int)), spans
 
     def _per_piece(self, ids: list[int], wanted: np.ndarray) -> Arrays:

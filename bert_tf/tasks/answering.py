@@ -28,7 +28,7 @@ class Answerer:
     @property
     def labels(self) -> list[str]:
         """The label names, in the order of `probabilities`, if the task has any."""
-        return list(self.task.labels)
+        return list(getattr(self.task, "labels", ()))
 
     def predict(
         self,

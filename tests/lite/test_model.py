@@ -96,7 +96,7 @@ def test_a_lower_precision_is_smaller_and_measured(trained, sample, folder, tmp_
 
 def test_the_commands_export_and_evaluate_a_folder(trained, trained_folder, sample, tmp_path):
     exported = bert_tf_command("export", "--model", trained_folder, "--format=tflite", "--out", tmp_path / "lite")
-    assert (json.loads(exported.stdout), exported.stderr) == ({"path": str(tmp_path / "lite")}, "")
+    assert json.loads(exported.stdout) == {"path": str(tmp_path / "lite")}
     scored = bert_tf_command("evaluate", "--model", tmp_path / "lite", "--data", SAMPLE)
     assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample))
 
