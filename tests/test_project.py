@@ -44,7 +44,9 @@ def test_docstring_examples_run(file):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tasks.md", "docs/pretraining.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("python", "tasks", "pretraining", "small-models"))]
+)
 def test_the_python_examples_of_the_manual_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     shutil.copytree(ROOT / "demo", tmp_path / "demo")
@@ -52,6 +54,8 @@ def test_the_python_examples_of_the_manual_run(page, tmp_path, monkeypatch):
     exec("\n".join(blocks).replace("google-bert/bert-base-uncased", TINY), names := {})
     if "model" in names:
         assert bert_tf.load(Path("models/support")).labels == ["account", "billing", "delivery", "returns"]
+    elif "student" in names:
+        assert names["answers"]["label"] == names["student"].predict(["Where is my parcel?"])["label"]
     elif "pretrainer" in names:
         assert bert_tf.load(Path("runs/small")).task.name == "fill_mask"
     else:

@@ -43,7 +43,7 @@ class RawCorpus:
     def paragraphs(self) -> Iterator[tuple[int, str]]:
         """Each with the number of its document. No document spans two files, and a table has one in each row."""
         document = -1
-        for source in self.files:
+        for source in map(_with_encoding, self.files):
             if table := _as_table(source):
                 texts = _row_paragraphs(table)
             else:
@@ -64,7 +64,7 @@ class RawCorpus:
 
 def read_running_text(source: Source) -> Iterator[Example]:
     """The texts of a table, or the lines of any other file."""
-    if table := _as_table(source):
+    if table := _as_table(source := _with_encoding(source)):
         return read_examples(table, labelled=False)
     return (paragraph for _, paragraph in read_paragraphs(source))
 
@@ -91,6 +91,11 @@ def read_paragraphs(source: Source, longest: int = -1) -> Iterator[tuple[int, Ex
         if text:
             yield document, Example(number, (text,))
         above = line
+
+
+def _with_encoding(source: Source) -> Source:
+    """Finding it may read the whole file, so that is done once."""
+    return source if source.suffix in READERS else dataclasses.replace(source, encoding=source.text_file().encoding)
 
 
 def _as_table(source: Source) -> Source | None:

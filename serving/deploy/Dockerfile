@@ -3,6 +3,8 @@ FROM tensorflow/serving:2.20.0
 COPY models.config batching.config monitoring.config /config/
 # TensorFlow otherwise leaves its faster kernels off on x86 CPUs without VNNI.
 ENV TF_ENABLE_ONEDNN_OPTS=1
+# The thread that calls a kernel takes a share of its work, where it would only wait.
+ENV TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD=1
 USER 65534:65534
 EXPOSE 8500 8501
 # Not the image's script, so that SIGTERM reaches the server itself.
