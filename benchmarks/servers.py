@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -49,18 +50,29 @@ class RefusedError(Exception):
     """Its argument is the HTTP code or the name of the gRPC code."""
 
 
+def grpc_stub(channel: object) -> tuple[object, Callable[..., object]]:
+    """Also returns a function from texts to a request."""
+    from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
+
+    def request_for(texts: list[str], name: str = "text") -> object:
+        request = predict_pb2.PredictRequest(model_spec={"name": "default"})
+        request.inputs[name].dtype = "DT_STRING"
+        request.inputs[name].tensor_shape.dim.add(size=len(texts))
+        request.inputs[name].string_val.extend(map(str.encode, texts))
+        return request
+
+    return prediction_service_pb2_grpc.PredictionServiceStub(channel), request_for
+
+
 class Callers:
     """`rest` and `grpc` each go from texts to their flattened probabilities."""
 
     def __init__(self, server: Server) -> None:
-        from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
-
         self.session = aiohttp.ClientSession(
             f"http://127.0.0.1:{server.rest_port}", connector=aiohttp.TCPConnector(limit=0)
         )
         self._channel = grpc.aio.insecure_channel(f"127.0.0.1:{server.port}", [("grpc.enable_http_proxy", 0)])
-        self._stub = prediction_service_pb2_grpc.PredictionServiceStub(self._channel)
-        self._request_type = predict_pb2.PredictRequest
+        self._stub, self._request_for = grpc_stub(self._channel)
 
     async def __aenter__(self) -> Self:
         await self._channel.channel_ready()
@@ -77,10 +89,7 @@ class Callers:
         return [value for row in reply["predictions"] for value in row["probabilities"]]
 
     async def grpc(self, texts: list[str], name: str = "text") -> list[float]:
-        text = {"dtype": "DT_STRING", "tensor_shape": {"dim": [{"size": len(texts)}]}}
-        request = self._request_type(
-            model_spec={"name": "default"}, inputs={name: text | {"string_val": map(str.encode, texts)}}
-        )
+        request = self._request_for(texts, name)
         try:
             return list((await self._stub.Predict(request, timeout=30)).outputs["probabilities"].float_val)
         except grpc.RpcError as error:

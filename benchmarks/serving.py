@@ -2,15 +2,20 @@
 
 import asyncio
 import collections
+import contextlib
+import gc
+import http.client
 import itertools
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
+import grpc
 import numpy as np
+import orjson
 from absl import app, flags
-from servers import PATH, Callers, RefusedError, Server
+from servers import PATH, Callers, RefusedError, Server, grpc_stub
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
@@ -40,10 +45,21 @@ def percentiles(times: list[float]) -> str:
     return "p50 {:.1f} ms, p99 {:.1f} ms".format(*np.percentile(times, [50, 99]))
 
 
-async def overhead(ways: dict[str, Caller], sentences: list[str]) -> None:
+async def overhead(server: Server, in_process: Caller, sentences: list[str]) -> None:
+    """With the plainest blocking clients, whose own time counts too."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.rest_port)
+    stub, request_for = grpc_stub(grpc.insecure_channel(f"127.0.0.1:{server.port}"))
+
+    async def rest(texts: list[str]) -> object:
+        connection.request("POST", f"{PATH}:predict", orjson.dumps({"instances": texts}))
+        return connection.getresponse().read()
+
+    async def rpc(texts: list[str]) -> object:
+        return stub.Predict(request_for(texts))
+
     times = collections.defaultdict(list)
-    for start in range(0, len(sentences), 50):
-        for name, call in ways.items():
+    for start in range(0, len(sentences) - 50, 50):
+        for name, call in {"in process": in_process, "REST": rest, "gRPC": rpc}.items():
             times[name].append([await timed(call, [text]) for text in sentences[start : start + 50] * 2][-50:])
     own = np.concatenate(times.pop("in process"))
     for name, rounds in times.items():
@@ -51,7 +67,8 @@ async def overhead(ways: dict[str, Caller], sentences: list[str]) -> None:
 
 
 async def first_request(callers: Callers, sentences: list[str]) -> None:
-    await callers.session.get(PATH)  # Connects.
+    with contextlib.suppress(RefusedError):  # Connects, and warms this side up. It never reaches the model.
+        await callers.rest([])
     typical = sorted(sentences, key=len)[len(sentences) // 2]
     first, *others = [await timed(callers.rest, [text]) for text in [typical, *sentences[:100]]]
     print(f"One client: {percentiles(others)}. The first request took {first / np.median(others):.2f} times p50")
@@ -97,6 +114,7 @@ async def overload(server: Server, callers: Callers, sentences: list[str], capac
             outcome = f"refused with {error}"
         outcomes[outcome].append((time.perf_counter() - start) * 1000)
 
+    gc.disable()  # A collection in this process would count as the server's delay.
     before, start = server.megabytes(), time.perf_counter()
     async with asyncio.TaskGroup() as group:
         for number in range(int(10 * capacity * OVERLOAD_SECONDS)):
@@ -120,10 +138,10 @@ async def measure(size: str, folder: Path, sentences: list[str]) -> None:
     with Server(export.parent) as server:
         async with Callers(server) as callers:
             ways = {"in process": in_process, "REST": callers.rest, "gRPC": callers.grpc}
+            print(f"Ready in {server.ready_seconds:.1f} s, with {server.megabytes()} MB")
             await first_request(callers, sentences)
-            print(f"Ready in {server.ready_seconds:.1f} s")
             if size == "tiny":
-                return await overhead(ways, sentences[: len(sentences) // 50 * 50])
+                return await overhead(server, in_process, sentences)
             capacity = await throughput(ways, sentences)
             print(f"The server holds {server.megabytes()} MB")
             if "overload" in _CASES.value:

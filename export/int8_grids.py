@@ -75,7 +75,8 @@ def shared_grid(layer: Dense, seen: Observed) -> Grid | None:
         *_, highest = ranked = np.argsort(-high)[: math.ceil(len(high) * _OUTLIER_SHARE) + 1]
         # The range is compiled into the kernel, for each number of tokens. With few ranges, layers share kernels.
         span = 2 ** (math.ceil(2 * math.log2(max(high[highest], 1) * _HEADROOM)) / 2)
-        return Grid(np.float32([_GELU_LOW]), np.float32([span / LEVELS]), seen.sample.mean(0), ranked[:-1])
+        low, step = np.array([[_GELU_LOW], [span / LEVELS]], np.float32)
+        return Grid(low, step, seen.sample.mean(0), ranked[:-1])
 
     return grid(seen.extremes()[1]) if _error(layer, grid(seen.high), seen.sample) <= _MAX_SHARED_ERROR else None
 

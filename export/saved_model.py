@@ -23,7 +23,7 @@ from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 from .int8 import int8_layers
 from .measurement import Yardstick
 from .precision import Arithmetic
-from .signatures import Signature, settings_signature, signatures
+from .signatures import Request, Signature, settings_signature, short_requests, signatures
 from .verification import verify_export
 
 
@@ -41,7 +41,7 @@ def export_saved_model(
     with staging_folder(beside=base_path) as staged:
         _save(staged, entry_points, arithmetic)
         (staged / EXTRA_ASSETS).mkdir()
-        _write_warmup(staged / WARMUP_FILE, entry_points)
+        _write_warmup(staged / WARMUP_FILE, entry_points, short_requests(model))
         verify_export(staged, entry_points, is_exact=data is None)
         if data:
             settings |= {
@@ -70,15 +70,15 @@ def _cpu_features(precision: str) -> list[str]:
     return list(INT8_FEATURES) if cpu_has(INT8_FEATURES) else ["avx2"]
 
 
-def _write_warmup(path: Path, entry_points: dict[str, Signature]) -> None:
+def _write_warmup(path: Path, entry_points: dict[str, Signature], short: list[Request]) -> None:
+    requests = [(name, sample) for name, signature in entry_points.items() for sample in signature.samples]
     with tf.io.TFRecordWriter(str(path)) as writer:
-        for name, signature in entry_points.items():
-            for sample in signature.samples:
-                log = prediction_log_pb2.PredictionLog()
-                log.predict_log.request.model_spec.signature_name = name
-                for key, values in sample.items():
-                    log.predict_log.request.inputs[key].CopyFrom(tf.make_tensor_proto(values))
-                writer.write(log.SerializeToString())
+        for name, request in [*requests, *((DEFAULT_SIGNATURE, request) for request in short)]:
+            log = prediction_log_pb2.PredictionLog()
+            log.predict_log.request.model_spec.signature_name = name
+            for key, values in request.items():
+                log.predict_log.request.inputs[key].CopyFrom(tf.make_tensor_proto(values))
+            writer.write(log.SerializeToString())
 
 
 def _publish(staged: Path, base_path: Path) -> Path:

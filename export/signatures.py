@@ -36,6 +36,11 @@ def signatures(model: TaskModel) -> dict[str, Signature]:
     return found
 
 
+def short_requests(model: TaskModel) -> list[Request]:
+    """A text of each length at which compiling the kernels for it would be a large part of the first answer."""
+    return [as_request(model.task.columns(model.task.samples(["a " * count])[0])) for count in range(2, 64, 2)]
+
+
 def settings_signature(settings: dict[str, Any]) -> Signature:
     """A client cannot read the export's files. The input is there because batching needs rows."""
     return Signature(

@@ -120,8 +120,8 @@ class Lesson:
         encoder, numbers, recorded = model.encoder, self._layers[id(model)], []
         size = encoder.config.hidden_size
 
-        def encode(*arguments: Any, **options: Any) -> Any:
-            outputs = type(encoder).call(encoder, *arguments, **options, layers=",".join(map(str, numbers)))
+        def encode(inputs: Features, **options: Any) -> Any:
+            outputs = type(encoder).call(encoder, inputs, **options, layers=",".join(map(str, numbers)))
             states = outputs["sequence_output"]
             recorded.append(tf.cast(tf.stack(tf.split(states, len(numbers), -1), 2), tf.float32))
             return outputs | {"sequence_output": states[..., -size:]}

@@ -116,7 +116,7 @@ class RowAnswers:
     def _found_words(self, text: bytes, per_piece: bool) -> tuple[Arrays, list[tuple[int, int]]]:
         pieces = self._tokenizer.pieces(text)
         offsets, words = pieces.offsets, range(len(pieces)) if per_piece else pieces.word_ids
-        bounds = [*np.flatnonzero(np.diff(words, prepend=-1)), len(pieces)]
+        bounds = [*np.flatnonzero(np.diff(np.array(words, int), prepend=-1)), len(pieces)]
         spans = [(offsets[first][0], offsets[end - 1][1]) for first, end in itertools.pairwise(bounds)]
         return self._per_piece(pieces.ids, np.array(bounds[:-1], int)), spans
 

@@ -82,7 +82,7 @@ class Recipe(StepRecipe):
         return read_settings(cls, "recipes", name_or_file)
 
 
-def take_changes(kind: type[StepRecipe], arguments: dict[str, Any]) -> dict[str, Any]:
+def take_changes(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Take the recipe's fields out of a call's keyword arguments. None leaves a field as it is."""
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(kind)}
     return {name: value for name, value in given.items() if value is not None}
