@@ -131,7 +131,7 @@ def main(_: list[str]) -> None:
                         rows = [text for rows in short.values() for text in rows[: case.rows * _ROUNDS.value]]
                         flops = matrix_flops(model, rows) / sum(seconds for *_, seconds in measured.values())
                         print(f"  {flops / peak_flops(precision):.0%} of the matrix products' ceiling", flush=True)
-                if is_trained and precision != "float32":
+                if is_trained and precision != "float32":  # In float32 the answers were found equal.
                     print_accuracy(workers, precision)
 
     print("\n| Work | Precision | Ours, a second | Fastest peer | Ratio | By data set |\n" + "| --- " * 6 + "|")

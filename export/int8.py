@@ -12,8 +12,8 @@ from bert_tf.modeling.swapping import Calls
 from bert_tf.tasks.task_model import TaskModel
 
 from .calibration import observe
-from .int8_grids import Grid, channel_grid, product, shared_grid
-from .onednn_int8 import LEVELS, int8_product, to_levels
+from .int8_grids import Grid, Product, channel_grid, product, shared_grid
+from .onednn_int8 import LEVELS, int8_product
 from .precision import marked_dense
 
 
@@ -34,27 +34,48 @@ def int8_layers(model: TaskModel, columns: Columns) -> Calls:
                 calls |= _feed_forward(block, grids.pop(block.expand), shared)
             elif grid := channel_grid([block.contract], seen[block.contract]):
                 grids[block.contract] = grid
+        if block.value in grids and block.attention_output in grids:
+            calls |= _attended(block, grids.pop(block.value), grids.pop(block.attention_output))
         calls |= {layer: _dense(layer, grid) for layer, grid in grids.items()}
     return calls
 
 
-def _dense(layer: Dense, grid: Grid, output: Grid | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
-    """It takes floats or the levels of `grid`, and returns floats or those of `output`."""
-    weights, is_gelu = product(layer, grid), layer.activation == "gelu"
-    kernel, after = tf.Variable(weights.kernel, trainable=False), ACTIVATIONS["linear" if is_gelu else layer.activation]
+def _in_steps(values: tf.Tensor, grid: Grid) -> tf.Tensor:
+    """With half a step added, so that dropping the fraction rounds."""
+    return tf.nn.bias_add(values * (1 / grid.step), 0.5 - grid.low / grid.step)
+
+
+def _levels(steps: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.raw_ops.ClipByValue(t=steps, clip_value_min=0.0, clip_value_max=float(LEVELS)), tf.uint8)
+
+
+def _on_levels(weights: Product, activation: str, output: Grid | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Returns floats, or the levels of `output`, whose channels must share their step."""
+    kernel, is_gelu = tf.Variable(weights.kernel, trainable=False), activation == "gelu"
+    after = ACTIVATIONS["linear" if is_gelu else activation]
     output_range = output and (output.low[0], output.low[0] + LEVELS * output.step[0])
+    return lambda levels: after(int8_product(levels, kernel, weights.scale, weights.bias, is_gelu, output_range))
 
-    def call(values: tf.Tensor) -> tf.Tensor:
-        if values.dtype != tf.uint8:
-            values = to_levels(tf.nn.bias_add(values * (1 / grid.step), -grid.low / grid.step))
-        return after(int8_product(values, kernel, weights.scale, weights.bias, is_gelu, output_range))
 
-    return call
+def _dense(layer: Dense, grid: Grid, output: Grid | None = None) -> Callable[[tf.Tensor], tf.Tensor]:
+    multiply = _on_levels(product(layer, grid), layer.activation, output)
+    return lambda values: multiply(_levels(_in_steps(values, grid)))
+
+
+def _attended(block: TransformerBlock, inputs: Grid, attended: Grid) -> Calls:
+    """Attention takes means of the values, so `value` can write them in the steps that the layer after it reads."""
+    kernel, scale, bias = product(block.value, inputs)
+    value = _on_levels(Product(kernel, scale / attended.step, (bias - attended.low) / attended.step + 0.5), "linear")
+    output = _on_levels(product(block.attention_output, attended), "linear")
+    return {
+        block.value: lambda values: value(_levels(_in_steps(values, inputs))),
+        block.attention_output: lambda steps: output(_levels(steps)),
+    }
 
 
 def _feed_forward(block: TransformerBlock, narrow: Grid, wide: Grid) -> Calls:
     """With one step for all the wide channels, `expand` writes their levels itself. The outliers go beside them."""
-    expand, contract = _dense(block.expand, narrow, wide), _dense(block.contract, wide)
+    expand, contract = _dense(block.expand, narrow, wide), _on_levels(product(block.contract, wide), "linear")
     parts = (
         block.expand.kernel.numpy()[:, wide.outliers],
         block.expand.bias.numpy()[wide.outliers],

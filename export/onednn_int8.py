@@ -8,14 +8,6 @@ OP = "_QuantizedMatMul"
 LEVELS = 255
 
 
-def to_levels(values: tf.Tensor) -> tf.Tensor:
-    """Round and clip to uint8 in one pass."""
-    levels = tf.raw_ops.QuantizeV2(
-        input=values, min_range=0.0, max_range=float(LEVELS), T=tf.quint8, mode="SCALED", round_mode="HALF_TO_EVEN"
-    )
-    return tf.bitcast(levels.output, tf.uint8)
-
-
 def int8_product(
     levels: tf.Tensor,
     kernel: tf.Variable,

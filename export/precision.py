@@ -13,6 +13,8 @@ from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normalize, set_policy
 from bert_tf.modeling.swapping import Calls, swapped
 
+_FEW_TOKENS = 64  # Up to here, oneDNN's float32 norm takes longer to wake its threads than the plain one to finish.
+
 
 class Arithmetic:
     """The dense layers and norms in one floating-point type, marked so that a loader may fuse each into a kernel."""
@@ -64,7 +66,15 @@ class Arithmetic:
 
     def _norm(self, layer: LayerNorm) -> Callable[[tf.Tensor], tf.Tensor]:
         weights = self._weights(layer.gamma, layer.beta)
-        return lambda values: _marked_norm(layer.epsilon)(values, *map(tf.convert_to_tensor, weights()))
+
+        def call(values: tf.Tensor) -> tf.Tensor:
+            arguments = (values, *map(tf.convert_to_tensor, weights()))
+            fused = functools.partial(_marked_norm(layer.epsilon), *arguments)
+            if self._dtype != tf.float32:
+                return fused()
+            return tf.cond(tf.shape(values)[0] > _FEW_TOKENS, fused, lambda: normalize(*arguments, layer.epsilon))
+
+        return call
 
 
 @functools.cache
