@@ -24,7 +24,7 @@ from bert_tf.data.sources import Source
 
 HERE = Path(__file__).resolve().parent
 TOLERANCE = 1e-4
-FINALISTS = 2
+FINALISTS = {"float32": 2, "bfloat16": 2, "int8": 3}  # The int8 peers are too close for a trial to rank.
 
 # Class names in peers.py, for each precision that they have on a CPU.
 PEERS = {
@@ -77,7 +77,7 @@ def run_case(case: Case, sets: dict[str, list[str]], workers: dict[str, Worker],
     trial = job(dataclasses.replace(case, rows=case.rows // 2 or 1) if case.may_sort else case, last_rows, 0, True)
     tried = {name: worker.run(trial) for name, worker in workers.items()}
     print(f"{precision}, {case.title}. Trial:", *(f"{n} ({r['variant']}) {speed(r):.1f};" for n, r in tried.items()))
-    finalists = sorted(list(workers)[1:], key=lambda name: -speed(tried[name]))[:FINALISTS]
+    finalists = sorted(list(workers)[1:], key=lambda name: -speed(tried[name]))[: FINALISTS[precision]]
     chosen = {name: workers[name] for name in ("Rest", *finalists)}
     measured = {}
     for title, rows in sets.items():
