@@ -142,6 +142,7 @@ async def measure(size: str, folder: Path, sentences: list[str]) -> None:
             await first_request(callers, sentences)
             if size == "tiny":
                 return await overhead(server, in_process, sentences)
+            print(f"The server holds {server.megabytes()} MB")
             capacity = await throughput(ways, sentences)
             print(f"The server holds {server.megabytes()} MB")
             if "overload" in _CASES.value:

@@ -195,12 +195,11 @@ def test_every_way_of_running_the_step_trains_the_same_model(make, way):
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
-def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, tmp_path, monkeypatch):
-    monkeypatch.setattr(precision, "_CPU_INFO", tmp_path / "cpuinfo")
+def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: [])
-    (tmp_path / "cpuinfo").write_text("flags : avx2 avx512f")
+    monkeypatch.setattr("bert_tf.hardware._cpu_features", lambda: {"avx2", "avx512f"})
     assert precision.training_policy("auto") == "float32"
-    (tmp_path / "cpuinfo").write_text("flags : avx2 avx512_bf16")
+    monkeypatch.setattr("bert_tf.hardware._cpu_features", lambda: {"avx2", "avx512_bf16"})
 
     model = bert_tf.TextClassifier.from_pretrained(TINY, labels=sorted(set(sample[1])))
     products = set()
