@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving soak accuracy accuracy-precisions
+.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving benchmark-stock soak accuracy accuracy-precisions
 
 install: .venv/installed
 
@@ -30,6 +30,9 @@ benchmark-pretraining: .venv/installed .venv-peers/installed
 
 benchmark-serving: .venv/installed
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+benchmark-stock: .venv/installed
+	$(BIN)/python benchmarks/stock.py $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)

@@ -7,9 +7,10 @@
 
 import importlib
 import os
-import platform
 import sys
 from typing import TYPE_CHECKING, Any
+
+from bert_tf.hardware import is_x86
 
 if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 # TensorFlow leaves oneDNN off on x86 CPUs without VNNI, though BERT is faster with it there too.
 # It reads this variable once, as it loads.
-if "tensorflow" not in sys.modules and platform.machine().lower() in ("x86_64", "amd64"):
+if "tensorflow" not in sys.modules and is_x86():
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # The thread that calls a kernel takes a share of its work, where it would only wait. Short texts gain a tenth.
     os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "1")

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import platform
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,10 @@ CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.
 BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16")
 # Without these, a sum of two 8-bit products can saturate.
 INT8_FEATURES = ("avx512_vnni", "avx_vnni", "amx_int8")
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
 
 
 def cpu_has(features: Iterable[str]) -> bool:

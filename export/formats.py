@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_tf.errors import InputError, listing
+from bert_tf.hardware import is_x86
 from bert_tf.tasks.task_model import TaskModel
 
 from .measurement import Yardstick
@@ -22,6 +23,8 @@ def export(model: TaskModel, path: Path, precision: str, x: Any, y: Any, max_los
     write, precisions = _FORMATS[format]
     if precision not in precisions:
         raise InputError(f'precision "{precision}" is not one of those of {format}: {listing(precisions)}')
+    if (format, precision) == ("saved_model", "int8") and not is_x86():
+        raise InputError('an int8 SavedModel needs an x86 machine; here, give format "tflite"')
     if not max_loss >= 0:
         raise InputError(f"max_loss must be 0 or more, not {max_loss}")
     if precision != "float32" and x is None:

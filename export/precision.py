@@ -68,11 +68,13 @@ class Arithmetic:
         weights = self._weights(layer.gamma, layer.beta)
 
         def call(values: tf.Tensor) -> tf.Tensor:
-            arguments = (values, *map(tf.convert_to_tensor, weights()))
-            fused = functools.partial(_marked_norm(layer.epsilon), *arguments)
+            gamma, beta = map(tf.convert_to_tensor, weights())
+            fused = functools.partial(_marked_norm(layer.epsilon), values, gamma, beta)
             if self._dtype != tf.float32:
                 return fused()
-            return tf.cond(tf.shape(values)[0] > _FEW_TOKENS, fused, lambda: normalize(*arguments, layer.epsilon))
+            return tf.cond(
+                tf.shape(values)[0] > _FEW_TOKENS, fused, lambda: normalize(values, gamma, beta, layer.epsilon)
+            )
 
         return call
 

@@ -4,13 +4,11 @@ An export holds public ops alone, and marks the functions that one kernel could 
 fusions, and never lets a product keep its weights in the kernel's own layout, since a variable might change.
 """
 
-import platform
-
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2, node_def_pb2
 from tensorflow.python.util import _pywrap_util_port
 
-from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has
+from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has, is_x86
 
 # What a function may say that it implements.
 DENSE = "bert_tf.dense"  # (values, kernel, bias)
@@ -21,7 +19,7 @@ _FUSED_OPS = {DENSE: [b"BiasAdd"], DENSE_GELU: [b"BiasAdd", b"GeluExact"]}
 
 
 def fuse_kernels(library: function_pb2.FunctionDefLibrary) -> None:
-    on_x86 = platform.machine().lower() in ("x86_64", "amd64") and not tf.config.get_visible_devices("GPU")
+    on_x86 = is_x86() and not tf.config.get_visible_devices("GPU")
     if not (on_x86 and _pywrap_util_port.IsMklEnabled()):
         return
     types = {tf.float32, *([tf.bfloat16] if cpu_has(BFLOAT16_FEATURES) else [])}

@@ -10,11 +10,10 @@ from typing import Any
 import keras
 from absl import flags
 
-from bert_tf import storage
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import one_source, read_labelled, read_maybe_labelled, task_name
-from bert_tf.cli.outputs import CHECKPOINTS, check_out, clear_checkpoints
-from bert_tf.cli.recipes import typed_recipe
+from bert_tf.cli.outputs import check_out, clear_checkpoints
+from bert_tf.cli.recipes import fit_options, typed_recipe
 from bert_tf.data.labelled import Labelled
 from bert_tf.data.sources import Source
 from bert_tf.data.texts import Columns, row_count
@@ -57,10 +56,7 @@ def run(values: flags.FlagValues) -> None:
             x,
             y,
             unlabelled,
-            recipe=dataclasses.replace(recipe, keep_best=None),
-            checkpoint_folder=storage.join(values.out, CHECKPOINTS),
-            callbacks=[scores] if dev else [],
-            verbose=1 if sys.stderr.isatty() else 2,
+            **fit_options(recipe, values.out, scores if dev else None),
             **typed_flags(values, [field.name for field in dataclasses.fields(Weights)]),
         )
     with chief_first(strategy):

@@ -1,7 +1,6 @@
 """`bert-tf finetune`"""
 
 import contextlib
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -10,14 +9,13 @@ from typing import Any
 import keras
 from absl import flags, logging
 
-from bert_tf import storage
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.heads import stored_labels, stored_task
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import LabelledFile, one_source, read_labelled, sources, task_name, with_further_files
 from bert_tf.cli.head_labels import head_labels
-from bert_tf.cli.outputs import CHECKPOINTS, check_out, clear_checkpoints
-from bert_tf.cli.recipes import typed_recipe
+from bert_tf.cli.outputs import check_out, clear_checkpoints
+from bert_tf.cli.recipes import fit_options, typed_recipe
 from bert_tf.data.detection import detect_task
 from bert_tf.data.glue import GLUE
 from bert_tf.data.sources import Source
@@ -57,17 +55,9 @@ def run(values: flags.FlagValues) -> None:
     if any(data.columns.keys() != train_data.columns.keys() for data in dev_data):
         raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
 
-    # In place of Keras's validation, which would read the dev file once more for a loss that nothing here uses.
     scores = EpochScores(lambda: model.validate(dev_data[0]), recipe.keep_best)
     with contextlib.redirect_stdout(sys.stderr):
-        history = model.fit(
-            train.texts,
-            train.labels,
-            recipe=dataclasses.replace(recipe, keep_best=None),
-            checkpoint_folder=storage.join(values.out, CHECKPOINTS),
-            callbacks=[scores] if dev else [],
-            verbose=1 if sys.stderr.isatty() else 2,
-        )
+        history = model.fit(train.texts, train.labels, **fit_options(recipe, values.out, scores if dev else None))
     with chief_first(strategy):
         if is_chief(strategy):
             model.save_pretrained(values.out)

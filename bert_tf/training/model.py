@@ -1,6 +1,5 @@
 """What pretraining and fine-tuning share: a Keras model that trains through our step, and can resume."""
 
-import gc
 import math
 import random
 from collections.abc import Callable
@@ -140,10 +139,7 @@ class SteppedModel(WholeBatchModel):
         """Keras's `fit`. `batches_from` gives the batches from a step on, without end."""
         with self.strategy.scope():
             if not self._has_own_optimizer():
-                previous, self.optimizer = self.optimizer, RecipeOptimizer(recipe, plan.total_steps)
-                if previous is not None:  # Its state is twice the model's size, and old graphs still hold it.
-                    del previous
-                    gc.collect()
+                self.optimizer = RecipeOptimizer(recipe, plan.total_steps)
                 self.optimizer.iterations.assign(plan.first_step)
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_weights)

@@ -195,7 +195,7 @@ def test_every_way_of_running_the_step_trains_the_same_model(make, way):
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
-def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, monkeypatch):
+def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, tmp_path, monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: [])
     monkeypatch.setattr("bert_tf.hardware._cpu_features", lambda: {"avx2", "avx512f"})
     assert precision.training_policy("auto") == "float32"
