@@ -56,6 +56,10 @@ RUNS = {
         f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"
     ),
     "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
+    "sst2_student": [
+        "distill --teacher {folder}/sst2 --student sentence-transformers/all-MiniLM-L6-v2 --task sst2 --epochs 1"
+        " --batch_size 64 --train glue/SST-2 --dev glue/SST-2 --out {out}"
+    ],
     "squad": [
         f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",
         "evaluate --model {out} --data squad/dev-v1.1.json",
