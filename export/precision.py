@@ -12,6 +12,7 @@ from bert_tf.checkpoints.fused_kernels import DENSE, DENSE_GELU, LAYER_NORM
 from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normalize, set_policy
 from bert_tf.modeling.swapping import Calls, swapped
+from bert_tf.training.precision import computing_in
 
 _FEW_TOKENS = 64  # Up to here, oneDNN's float32 norm takes longer to wake its threads than the plain one to finish.
 
@@ -25,7 +26,7 @@ class Arithmetic:
         norms += [norm for block in encoder.blocks for norm in (block.attention_norm, block.output_norm)]
         self.norms: Calls = {layer: self._norm(layer) for layer in norms}
         self.dense: Calls = {layer: self._dense(layer) for layer in encoder.dense_layers()}
-        self.quantized: Calls = {}  # These take the place of their floating-point calls.
+        self.quantized: Calls = {}  # These take the place of their float32 calls.
 
     @contextlib.contextmanager
     def applied(self, is_main_signature: bool) -> Iterator[None]:
@@ -40,35 +41,26 @@ class Arithmetic:
             outputs = type(encoder).call(encoder, *arguments, **options)
             return {name: tf.cast(values, tf.float32) for name, values in outputs.items()}
 
-        set_policy(encoder, f"mixed_{self._dtype.name}")
-        try:
+        with computing_in(encoder, f"mixed_{self._dtype.name}"), swapped(self.norms | self.dense | {encoder: encode}):
             if encoder.pooler is not None:
                 set_policy(encoder.pooler, "float32")
-            with swapped(self.norms | self.dense | self.quantized | {encoder: encode}):
-                yield
-        finally:
-            set_policy(encoder, "float32")
+            yield
 
-    def _weights(self, *weights: keras.Variable) -> Callable[[], list[Any]]:
-        """Makes the copies when they are first read, as another precision may replace the layer before then."""
-
-        @functools.cache
-        def copies() -> list[Any]:
-            with tf.init_scope():
-                return [tf.Variable(tf.cast(weight.numpy(), self._dtype), trainable=False) for weight in weights]
-
-        return (lambda: list(weights)) if self._dtype == tf.float32 else copies
+    def _weights(self, *weights: keras.Variable) -> list[Any]:
+        if self._dtype == tf.float32:
+            return list(weights)
+        return [tf.Variable(tf.cast(weight.numpy(), self._dtype), trainable=False) for weight in weights]
 
     def _dense(self, layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:
         weights, fused = self._weights(layer.kernel, layer.bias), layer.activation == "gelu"
         after = ACTIVATIONS["linear" if fused else layer.activation]
-        return lambda values: after(marked_dense(fused)(values, *map(tf.convert_to_tensor, weights())))
+        return lambda values: after(marked_dense(fused)(values, *map(tf.convert_to_tensor, weights)))
 
     def _norm(self, layer: LayerNorm) -> Callable[[tf.Tensor], tf.Tensor]:
         weights = self._weights(layer.gamma, layer.beta)
 
         def call(values: tf.Tensor) -> tf.Tensor:
-            gamma, beta = map(tf.convert_to_tensor, weights())
+            gamma, beta = map(tf.convert_to_tensor, weights)
             fused = functools.partial(_marked_norm(layer.epsilon), values, gamma, beta)
             if self._dtype != tf.float32:
                 return fused()

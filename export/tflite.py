@@ -21,7 +21,7 @@ from bert_tf.staging import staging_folder
 from bert_tf.tasks.exported import ExportedModel
 from bert_tf.tasks.qa import QuestionAnswerer
 from bert_tf.tasks.task import Answers
-from bert_tf.tasks.task_model import TaskModel, input_specs
+from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 
 from .measurement import Yardstick
 from .signatures import signatures
@@ -54,7 +54,7 @@ def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> 
         return model.answer_from_tokens(features)
 
     with _for_litert(model):
-        function = tf.function(from_ids, autograph=False).get_concrete_function(**input_specs(sample))
+        function = trace(from_ids, input_specs(sample))
     root, saved = tf.Module(), folder / "saved_model"
     root.weights = list(function.variables)
     tf.saved_model.save(root, str(saved), {SIGNATURE: function})

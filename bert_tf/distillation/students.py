@@ -8,6 +8,7 @@ from pathlib import Path
 from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.errors import InputError
 from bert_tf.modeling import lora
+from bert_tf.pretraining.prepared import vocabulary_digest
 from bert_tf.tasks.task_model import TaskModel
 
 StudentSource = TaskModel | str | Path | int | Sequence[int]
@@ -28,9 +29,7 @@ def student_for(teacher: TaskModel, source: StudentSource) -> TaskModel:
     student = source if isinstance(source, TaskModel) else _of_blocks(teacher, source, settings)
     if student is teacher or type(student) is not type(teacher) or student.labels != teacher.labels:
         raise InputError("the student must be another model, with the teacher's task and its labels in the same order")
-    if student.tokenizer.get_config() | {"strip_accents": student.tokenizer.config.strips_accents} != (
-        teacher.tokenizer.get_config() | {"strip_accents": teacher.tokenizer.config.strips_accents}
-    ):
+    if vocabulary_digest(student.tokenizer) != vocabulary_digest(teacher.tokenizer):
         raise InputError(
             "the student and the teacher must split text into the same tokens, but their vocabularies differ;"
             " choose another student, or give a number of the teacher's own blocks"
