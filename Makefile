@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving benchmark-stock soak accuracy accuracy-precisions
+.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving benchmark-stock benchmark-lite benchmark-students soak accuracy accuracy-precisions
 
 install: .venv/installed
 
@@ -33,6 +33,12 @@ benchmark-serving: .venv/installed
 
 benchmark-stock: .venv/installed
 	$(BIN)/python benchmarks/stock.py $(ARGS)
+
+benchmark-lite: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/lite.py $(ARGS)
+
+benchmark-students: .venv/installed .venv-peers/installed
+	$(BIN)/python benchmarks/students.py $(ARGS)
 
 soak: .venv/installed
 	$(BIN)/python benchmarks/soak.py $(ARGS)

@@ -1,6 +1,8 @@
-"""`make accuracy`: runs the commands behind docs/accuracy.md. A run whose result is in --out is not repeated."""
+"""`make accuracy`: runs the commands behind docs/accuracy.md. A run whose result is in --models is not repeated."""
 
 import json
+import random
+import re
 import shlex
 import shutil
 import subprocess
@@ -8,11 +10,14 @@ import sys
 import time
 from pathlib import Path
 
+import texts
 from absl import app, flags
+from places import DATA, MODELS, ROOT
 
-ROOT = Path(__file__).resolve().parents[1]
 BASE, CASED = "--model google-bert/bert-base-uncased", "--model google-bert/bert-base-cased"
 TINY = "--model google/bert_uncased_L-2_H-128_A-2 --config small_model"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2_STUDENT = "--task sst2 --epochs 2 --batch_size 64 --learning_rate 1e-4"
 
 
 def published(model: str, data: str) -> list[str]:
@@ -57,9 +62,10 @@ RUNS = {
     ),
     "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
     "sst2_student": [
-        "distill --teacher {folder}/sst2 --student sentence-transformers/all-MiniLM-L6-v2 --task sst2 --epochs 1"
-        " --batch_size 64 --train glue/SST-2 --dev glue/SST-2 --out {out}"
+        f"distill --teacher {{folder}}/sst2 --student {MINILM} {SST2_STUDENT} --train glue/SST-2 --dev glue/SST-2"
+        " --unlabelled {reviews} --out {out}"
     ],
+    "sst2_alone": finetuned(f"--model {MINILM} {SST2_STUDENT}", "glue/SST-2"),
     "squad": [
         f"finetune {BASE} --config squad_one_pass --train squad/train-v1.1-part.json --out {{out}}",
         "evaluate --model {out} --data squad/dev-v1.1.json",
@@ -78,12 +84,24 @@ RUNS = {
         f"finetune {BASE} --config banking77 --train banking77/train.csv --out {{out}}",
         "evaluate --model {out} --data banking77/test.csv",
     ],
+    "banking77_alone": [
+        f"finetune --model {MINILM} --config distill --train banking77/train.csv --out {{out}}",
+        "evaluate --model {out} --data banking77/test.csv",
+    ],
+    "banking77_student": [
+        f"distill --teacher {{folder}}/banking77 --student {MINILM} --train banking77/train.csv --out {{out}}",
+        "evaluate --model {out} --data banking77/test.csv",
+    ],
 }
 
-_DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared" / "data"), "The folder with the data sets.")
-_OUT = flags.DEFINE_string("out", str(ROOT / "runs" / "accuracy"), "The folder for models and results.")
 _RUNS = flags.DEFINE_list("runs", list(RUNS), "Which runs to make, in this order.")
 flags.register_validator("runs", lambda names: set(names) <= set(RUNS), f"choose from {', '.join(RUNS)}")
+
+
+def review_sentences(data: Path) -> list[str]:
+    """Unlabelled text like SST-2's: sentences of IMDB reviews."""
+    found = re.split(r"<br />|(?<=[.!?]) ", "<br />".join(texts.column(data / "imdb/imdb_small.csv")))
+    return random.Random(0).sample([each.strip() for each in found if 5 <= len(each.split()) <= 30], 16_000)
 
 
 def run(name: str, data: Path, folder: Path) -> dict:
@@ -91,12 +109,15 @@ def run(name: str, data: Path, folder: Path) -> dict:
     places = {
         "out": folder / name,
         "swag": folder / "swag-train.jsonl",
+        "reviews": folder / "reviews.txt",
         "folder": folder,
         "root": ROOT,
         "python": sys.executable,
     }
     if name == "swag":  # The first 91 of these 500 rows are the dev file.
         places["swag"].write_bytes(b"".join((data / "swag/val-500.jsonl").read_bytes().splitlines(True)[91:]))
+    if name == "sst2_student":
+        places["reviews"].write_text("\n".join(review_sentences(data)))
     start = time.monotonic()
     for command in RUNS[name]:
         program = [] if command.startswith("{python}") else [Path(sys.executable).with_name("bert-tf")]
@@ -106,11 +127,11 @@ def run(name: str, data: Path, folder: Path) -> dict:
 
 
 def main(_: list[str]) -> None:
-    folder = Path(_OUT.value).resolve()
+    folder = Path(MODELS.value).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     for name in _RUNS.value:
         if not (result := folder / f"{name}.json").is_file():
-            result.write_text(json.dumps(run(name, Path(_DATA.value), folder)))
+            result.write_text(json.dumps(run(name, Path(DATA.value), folder)))
         print(name, result.read_text(), flush=True)
 
 

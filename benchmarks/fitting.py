@@ -9,13 +9,14 @@ from pathlib import Path
 
 import texts
 from absl import app, flags
+from cases import median_ratio, speed
+from places import DATA, PEER_PYTHON
 from timing import UNTIMED_STEPS, Job
 from worker import Worker, alternate
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
 
-HERE = Path(__file__).resolve().parent
 BATCH_SIZE = 32
 # Our class in ours.py, the peers' in peers.py, and the batches in a round.
 CASES = {
@@ -23,10 +24,8 @@ CASES = {
     "tokenize": ("Tokenize", ("Tokenizers",), 30),
 }
 
-_DATA = flags.DEFINE_string("data", str(HERE.parents[1] / "shared" / "data"), "The folder with the data sets.")
 _CASES = flags.DEFINE_list("cases", list(CASES), "Which cases to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds. Each takes its batches from all three data sets in turn.")
-_PYTHON = flags.DEFINE_string("peer_python", str(HERE.parent / ".venv-peers" / "bin" / "python"), "The peers' Python.")
 
 
 def job(sets: list[list[str]], count: int, seed: int) -> Job:
@@ -38,22 +37,19 @@ def job(sets: list[list[str]], count: int, seed: int) -> Job:
 
 def main(_: list[str]) -> None:
     start_quietly()
-    sets = list(texts.sentences(Path(_DATA.value)).values())
+    sets = list(texts.sentences(Path(DATA.value)).values())
     with tempfile.TemporaryDirectory() as temporary:
         model = bert_tf.TextClassifier.from_pretrained("google-bert/bert-base-uncased", labels=["0", "1"])
         model.save_pretrained((folder := Path(temporary)) / "model")
         for ours, peers, count in (CASES[name] for name in _CASES.value):
             with contextlib.ExitStack() as stack:
-                homes = [(sys.executable, "ours", ours), *((_PYTHON.value, "peers", name) for name in peers)]
+                homes = [(sys.executable, "ours", ours), *((PEER_PYTHON.value, "peers", name) for name in peers)]
                 workers = {home[2]: stack.enter_context(Worker(*home, folder)) for home in homes}
                 results = alternate(workers, [job(sets, count, seed) for seed in range(_ROUNDS.value)])
             for name, rounds in results.items():
-                speed = statistics.median(result["examples"] / result["seconds"] for result in rounds)
-                ratio = statistics.median(
-                    theirs["seconds"] / own["seconds"] for theirs, own in zip(rounds, results[ours], strict=True)
-                )
+                typical, ratio = statistics.median(map(speed, rounds)), median_ratio(results[ours], rounds)
                 setting = f"{rounds[-1]['variant']}, peak {rounds[-1]['peak_megabytes']} MB"
-                print(f"{name} ({setting}): {speed:.1f} texts a second; our ratio {ratio:.2f}", flush=True)
+                print(f"{name} ({setting}): {typical:.1f} texts a second; our ratio {ratio:.2f}", flush=True)
 
 
 if __name__ == "__main__":

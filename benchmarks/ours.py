@@ -32,6 +32,14 @@ class Rest(Predictor):
         super().__init__({"bert-tf serve": predict})
 
 
+class Lite(Predictor):
+    sorted_batches = ()  # It runs one row at a time.
+
+    def __init__(self, folder: Path) -> None:
+        model = bert_tf.LiteModel(folder / "export")
+        super().__init__({"LiteModel": lambda texts: model.predict(texts)["probabilities"]})
+
+
 class Fit:
     def __init__(self, folder: Path) -> None:
         self.model = bert_tf.load(folder / "model", max_length=128)

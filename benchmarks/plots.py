@@ -21,3 +21,19 @@ def plot_ratios(ratios: dict[tuple[str, str], list[float]], path: Path) -> None:
     axes.set_ylabel("Our speed over the fastest peer's")
     axes.legend()
     figure.savefig(path, dpi=110)
+
+
+def plot_students(points: dict[str, dict[tuple[str, str], tuple[float, float]]], path: Path) -> None:
+    """For each data set, the speed and the accuracy of each model and runtime."""
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    for axes, (title, measured) in zip(figure.subplots(1, len(points), squeeze=False)[0], points.items(), strict=True):
+        for model in dict.fromkeys(model for model, _ in measured):
+            speeds, scores = zip(*(point for key, point in measured.items() if key[0] == model), strict=True)
+            axes.plot(speeds, scores, "o", label=model)
+        for (_, runtime), point in measured.items():
+            axes.annotate(runtime, point, (0, 5), textcoords="offset points", fontsize=7, rotation=30)
+        axes.set(title=title, xlabel="Texts a second", xlim=0)
+        axes.margins(0.25)
+    figure.axes[0].set_ylabel("Accuracy")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(path, dpi=110)

@@ -5,12 +5,12 @@ import tempfile
 from pathlib import Path
 
 from absl import app, flags
+from places import DATA, MODELS
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
 from bert_tf.data.sources import Source
 
-ROOT = Path(__file__).resolve().parents[1]
 CALIBRATING_ROWS = 96
 # A run of accuracy.py, the file that calibrates, the file that scores, its metric, and the most rows to score.
 TASKS = {
@@ -20,14 +20,12 @@ TASKS = {
     "squad": ("squad/train-v1.1-part.json", "squad/dev-v1.1.json", "f1", 1000),
 }
 
-_DATA = flags.DEFINE_string("data", str(ROOT.parent / "shared" / "data"), "The folder with the data sets.")
-_MODELS = flags.DEFINE_string("models", str(ROOT / "runs" / "accuracy"), "The --out of accuracy.py.")
 _TASKS = flags.DEFINE_list("tasks", list(TASKS), "Which tasks to run.")
 _EXPORTS = flags.DEFINE_list("exports", ["saved_model:bfloat16", "saved_model:int8", "tflite:int8"], "Which to make.")
 
 
 def sample(model: object, file: str, labelled: bool, count: int) -> tuple[list, list]:
-    examples = list(model.task.read(Source(Path(_DATA.value) / file), labelled))
+    examples = list(model.task.read(Source(Path(DATA.value) / file), labelled))
     examples = random.Random(0).sample(examples, min(count, len(examples)))
     return [example.texts for example in examples], [example.label for example in examples]
 
@@ -36,7 +34,7 @@ def main(_: list[str]) -> None:
     start_quietly()
     for name in _TASKS.value:
         calibrating, scoring, metric, count = TASKS[name]
-        model = bert_tf.load(Path(_MODELS.value) / name)
+        model = bert_tf.load(Path(MODELS.value) / name)
         texts, dev = sample(model, calibrating, False, CALIBRATING_ROWS)[0], sample(model, scoring, True, count)
         print(f"{name}, float32: {metric} {model.score(*dev)[metric]:.4f}, {model.count_params() * 4e-6:.0f} MB")
         for kind in _EXPORTS.value:

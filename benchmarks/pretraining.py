@@ -13,22 +13,21 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
+from places import DATA, PEER_PYTHON
 from timing import Job, process_megabytes
 from worker import Worker
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
 
-HERE = Path(__file__).resolve().parent
 VOCABULARY = "google-bert/bert-base-uncased"
 # The tokens in a batch, and the steps in a round.
 SIZES = {"mini": (4096, 4), "base": (2048, 1)}
 LENGTHS = (128, 512)
 
-_CORPUS = flags.DEFINE_string("corpus", str(HERE.parents[1] / "shared/data/wikipedia-en"), "A folder of text files.")
+_CORPUS = flags.DEFINE_string("corpus", "wikipedia-en", "A folder of text files, under --data.")
 _CASES = flags.DEFINE_list("cases", [*SIZES, "pipeline", "prepare"], "Which cases to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds of the train step.")
-_PEERS = flags.DEFINE_string("peer_python", str(HERE.parent / ".venv-peers" / "bin" / "python"), "The peers' Python.")
 
 
 class Ours:
@@ -85,7 +84,7 @@ def time_step(folder: Path, tokenizer: object, size: str, length: int) -> str:
     speeds: dict[Worker, list[float]] = {}
     with (
         Worker(sys.executable, "pretraining", "Ours", folder) as ours,
-        Worker(_PEERS.value, "peers", "Pretraining", folder) as peer,
+        Worker(PEER_PYTHON.value, "peers", "Pretraining", folder) as peer,
     ):
         for number in range(_ROUNDS.value + 1):  # The first holds tracing and allocation.
             job = {"steps": list(itertools.islice(stream, steps if number else 2))}
@@ -107,7 +106,7 @@ def time_pipeline(corpus: Path, length: int) -> str:
 
 
 def time_prepare(folder: Path, title: str, copies: int, one_line: bool = False) -> str:
-    text = b"".join(file.read_bytes() for file in sorted(Path(_CORPUS.value).iterdir()))
+    text = b"".join(file.read_bytes() for file in sorted(Path(DATA.value, _CORPUS.value).iterdir()))
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         with (file := Path(temporary, "text")).open("wb") as output:
             output.writelines([b"Start. " + text.replace(b"\n", b" ") if one_line else text] * copies)
@@ -128,7 +127,7 @@ def main(_: list[str]) -> None:
     start_quietly()
     with tempfile.TemporaryDirectory() as temporary:
         folder, tokenizer = Path(temporary), bert_tf.Tokenizer.from_pretrained(VOCABULARY)
-        bert_tf.prepare(_CORPUS.value, folder / "corpus", tokenizer)
+        bert_tf.prepare(Path(DATA.value, _CORPUS.value), folder / "corpus", tokenizer)
         if "prepare" in _CASES.value:
             for case in (("articles", 1), ("articles", 10), ("one line", 10, True)):
                 print(time_prepare(folder, *case), flush=True)

@@ -15,6 +15,7 @@ import grpc
 import numpy as np
 import orjson
 from absl import app, flags
+from places import DATA
 from servers import PATH, Callers, RefusedError, Server, grpc_stub
 
 import bert_tf
@@ -25,9 +26,6 @@ from bert_tf.data.sources import Source
 MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert-base-uncased"}
 CLIENTS, ROUND_SENTENCES, OVERLOAD_SECONDS = 32, 320, 20
 
-_DATA = flags.DEFINE_string(
-    "data", str(Path(__file__).resolve().parents[2] / "shared/data/glue/SST-2/dev.tsv"), "A file of sentences."
-)
 _CASES = flags.DEFINE_list("cases", ["overhead", "throughput", "overload"], "Which cases to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Rounds of the throughput.")
 
@@ -151,7 +149,7 @@ async def measure(size: str, folder: Path, sentences: list[str]) -> None:
 
 def main(_: list[str]) -> None:
     start_quietly()
-    sentences = [example.texts[0] for example in read_examples(Source(Path(_DATA.value)))]
+    sentences = [example.texts[0] for example in read_examples(Source(Path(DATA.value, "glue/SST-2/dev.tsv")))]
     with tempfile.TemporaryDirectory() as temporary:
         for size in sorted({"tiny" if case == "overhead" else "base" for case in _CASES.value}, reverse=True):
             asyncio.run(measure(size, Path(temporary), sentences))

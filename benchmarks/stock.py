@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 import texts
-from absl import app, flags
+from absl import app
+from places import DATA
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
 
-_DATA = flags.DEFINE_string("data", str(Path(__file__).resolve().parents[2] / "shared/data"), "The data sets' folder.")
 ROUNDS = 4  # The first is not timed.
 
 
@@ -20,7 +20,7 @@ def main(_: list[str]) -> None:
     from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE, GraphModel
     from bert_tf.data.texts import strings
 
-    sentences = strings(texts.column(Path(_DATA.value) / "sms_spam/spam.csv")[:32], "text")
+    sentences = strings(texts.column(Path(DATA.value) / "sms_spam/spam.csv")[:32], "text")
     model = bert_tf.TextClassifier.from_pretrained("google-bert/bert-base-uncased", labels=["0", "1"])
 
     def seconds(graph: GraphModel, rows: int) -> float:

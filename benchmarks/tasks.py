@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
+from places import DATA, PEER_PYTHON, ROOT
 from timing import Predictor
 from worker import Worker
 
@@ -19,7 +20,6 @@ from bert_tf.cli.startup import start_quietly
 from bert_tf.data.examples import read_examples
 from bert_tf.data.sources import Source
 
-HERE = Path(__file__).resolve().parent
 # A file, and the texts in a round: about 2,000 tokens of them.
 INPUTS = {"short": ("sms_spam/spam.csv", 72), "long": ("imdb/imdb_small.csv", 8)}
 LABELS = {"classify": ["a", "b"], "multi_label": ["a", "b"], "tag": ["O", "B-X", "I-X"]}
@@ -30,11 +30,9 @@ COMPARED = {
 }
 
 _MODEL = flags.DEFINE_string("model", "distilbert/distilbert-base-uncased", "The encoder under every head.")
-_DATA = flags.DEFINE_string("data", str(HERE.parents[1] / "shared" / "data"), "The folder with the input files.")
 _TASKS = flags.DEFINE_list("tasks", list(TASK_NAMES), "Which tasks to time.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds in Python.")
 _COMMAND_ROUNDS = flags.DEFINE_integer("command_rounds", 1, "Timed rounds of the commands, on all of those rows.")
-_PEERS = flags.DEFINE_string("peer_python", str(HERE.parent / ".venv-peers" / "bin" / "python"), "The peers' Python.")
 
 
 class Ours(Predictor):
@@ -69,7 +67,7 @@ def in_python(task: str, batches: list[list[dict]], workers: list[Worker]) -> tu
 def as_commands(folder: Path, rows: list[dict], batch_size: str) -> list[float]:
     (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     ours = (Path(sys.executable).with_name("bert-tf"), "predict", "--model", folder, "--data", file)
-    theirs = (_PEERS.value, HERE / "task_peer.py", folder, file, batch_size)
+    theirs = (PEER_PYTHON.value, ROOT / "benchmarks/task_peer.py", folder, file, batch_size)
     ratios = []
     for number in range(_COMMAND_ROUNDS.value):
         seconds = {}
@@ -95,10 +93,10 @@ def main(_: list[str]) -> None:
             TASKS[task].from_pretrained(_MODEL.value, **settings).save_pretrained(folder)
             with (
                 Worker(sys.executable, "tasks", "Ours", folder) as ours,
-                Worker(_PEERS.value, "task_peer", "Transformers", folder) as peer,
+                Worker(PEER_PYTHON.value, "task_peer", "Transformers", folder) as peer,
             ):
                 for name, (file, size) in INPUTS.items():
-                    texts = [row.texts[0] for row in read_examples(Source(Path(_DATA.value) / file))]
+                    texts = [row.texts[0] for row in read_examples(Source(Path(DATA.value) / file))]
                     batches = [rows_for(task, texts[at * size : (at + 1) * size]) for at in range(_ROUNDS.value + 1)]
                     ratios, batch_size = in_python(task, batches, [ours, peer])
                     commands = as_commands(folder, [row for batch in batches for row in batch], batch_size)

@@ -1,5 +1,6 @@
 """The benchmark's data sets, in file order. Speed was tuned on SST-2, which therefore is not among them."""
 
+import random
 from pathlib import Path
 
 from bert_tf.data.conll import read_tagged
@@ -12,6 +13,11 @@ def column(file: Path) -> list[str]:
     return [example.texts[0] for example in read_examples(Source(file))]
 
 
+def for_calibration(file: Path) -> list[str]:
+    """The longer of a training file's texts, since most of SST-2's are short phrases."""
+    return sorted(random.Random(0).sample(column(file), 1500), key=len)[-300:]
+
+
 def sentences(data: Path) -> dict[str, list[str]]:
     news = read_tagged(Source(data / "conll2003/eng.testb"), True)
     return {
@@ -21,8 +27,8 @@ def sentences(data: Path) -> dict[str, list[str]]:
     }
 
 
-def passages(data: Path, tokenizer: object) -> dict[str, list[str]]:
-    """Of 100 to 512 tokens."""
+def passages(data: Path, tokenizer: object, shortest: int = 100) -> dict[str, list[str]]:
+    """Of up to 512 tokens."""
     questions = read_questions(Source(data / "squad/dev-v1.1.json"), True)
     found = {
         "IMDB": column(data / "imdb/imdb_small.csv"),
@@ -30,4 +36,4 @@ def passages(data: Path, tokenizer: object) -> dict[str, list[str]]:
         "WikiText": (data / "wikitext-2-raw/wiki.test.raw").read_text().splitlines(),
     }
     lengths = {name: tokenizer.tokenize(texts[:1000])["length"].numpy() for name, texts in found.items()}
-    return {name: [found[name][row] for row, n in enumerate(lengths[name]) if 100 <= n <= 512] for name in found}
+    return {name: [found[name][row] for row, n in enumerate(lengths[name]) if shortest <= n <= 512] for name in found}

@@ -1,0 +1,97 @@
+"""`make benchmark-students`: the students of `make accuracy` over REST, beside the peers on their teachers."""
+
+import contextlib
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import texts
+from absl import app, flags
+from cases import Case, accuracy, median_ratio, speed
+from places import DATA, MODELS, PEER_PYTHON
+from plots import plot_students
+from worker import Worker, alternate
+
+import bert_tf
+from bert_tf.cli.startup import start_quietly
+from bert_tf.data.examples import read_examples
+from bert_tf.data.sources import Source
+
+ROWS, ROUNDS = 32, 5
+# A teacher's run in accuracy.py, the file that calibrates, and the file that is timed and scored.
+TASKS = {
+    "SST-2": ("sst2", "glue/SST-2/train.tsv", "glue/SST-2/dev.tsv"),
+    "Banking77": ("banking77", "banking77/train.csv", "banking77/test.csv"),
+}
+# What follows the teacher's name in each model's run, and the precisions in which we serve it.
+OURS = {
+    "Teacher": ("", ("bfloat16",)),
+    "Student": ("_student", ("float32", "bfloat16", "int8")),
+    "Without a teacher": ("_alone", ("bfloat16",)),
+}
+# The fastest in `make benchmark`.
+PEERS = {"float32": ("CTranslate2",), "bfloat16": ("OpenVino",), "int8": ("OpenVino", "OnnxRuntime", "CTranslate2")}
+BY_PEERS = "Teacher, by a peer"
+
+_TASKS = flags.DEFINE_list("tasks", list(TASKS), "Which data sets to run.")
+_PLOT = flags.DEFINE_string("plot", None, "A picture of accuracy against speed to write.")
+
+Key = tuple[str, str]  # The model, and what runs it.
+
+
+def start(teacher: Path, calibration: list[str], temporary: Path, stack: contextlib.ExitStack) -> dict[Key, Worker]:
+    workers = {}
+    for name, (suffix, precisions) in OURS.items():
+        model = bert_tf.load(f"{teacher}{suffix}")
+        for precision in precisions:
+            model.export((folder := temporary / name / precision) / "export", precision, calibration[::3], max_loss=1)
+            workers[name, precision] = stack.enter_context(Worker(sys.executable, "ours", "Rest", folder))
+    folder = temporary / "lite"
+    bert_tf.load(f"{teacher}_student").export(folder / "export", "int8", calibration, max_loss=1, format="tflite")
+    print(f"The student's TFLite file has {(folder / 'export/model.tflite').stat().st_size / 1e6:.1f} MB.")
+    workers["Student", "TFLite int8"] = stack.enter_context(Worker(sys.executable, "ours", "Lite", folder))
+    for precision, names in PEERS.items():
+        (folder := temporary / precision).mkdir()
+        (folder / "calibration.json").write_text(json.dumps(calibration))
+        (folder / "model").symlink_to(teacher.resolve())
+        for name in names:
+            worker = Worker(PEER_PYTHON.value, "peers", name, folder)
+            workers[BY_PEERS, f"{name} {precision}"] = stack.enter_context(worker)
+    return workers
+
+
+def measure(run: str, calibrating: str, scoring: str) -> dict[Key, tuple[float, float]]:
+    """The rounds cover the file once, so the answers that are timed are the ones that are scored."""
+    teacher, calibration = Path(MODELS.value, run), texts.for_calibration(Path(DATA.value, calibrating))
+    examples = list(read_examples(Source(Path(DATA.value, scoring))))
+    names = json.loads((teacher / "bert_tf.json").read_text())["labels"]
+    batches = [[each.texts[0] for each in examples[first : first + ROWS]] for first in range(0, len(examples), ROWS)]
+    parts = [batches[len(batches) * n // ROUNDS : len(batches) * (n + 1) // ROUNDS] for n in range(ROUNDS)]
+    with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
+        workers = start(teacher, calibration, Path(temporary), stack)
+        for worker in workers.values():
+            worker.run(Case("Trial", ROWS, 4).job(texts.column(Path(DATA.value, calibrating))[::50], 0, trial=True))
+        results = alternate(workers, [{"batches": part, "may_sort": False, "trial": False} for part in parts])
+
+    labels = [names.index(example.label) for example in examples]
+    points = {key: (statistics.median(map(speed, rounds)), accuracy(rounds, labels)) for key, rounds in results.items()}
+    for key, (typical, score) in points.items():
+        ratio = min(median_ratio(results[key], rounds) for (model, _), rounds in results.items() if model == BY_PEERS)
+        print(f"  {', '.join(key)}: {score:.4f}, {typical:.0f} a second, {ratio:.2f} times the fastest peer")
+    return points
+
+
+def main(_: list[str]) -> None:
+    start_quietly()
+    points = {}
+    for title in _TASKS.value:
+        print(title, flush=True)
+        points[title] = measure(*TASKS[title])
+    if _PLOT.value:
+        plot_students(points, Path(_PLOT.value))
+
+
+if __name__ == "__main__":
+    app.run(main)
