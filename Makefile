@@ -6,7 +6,7 @@ BIN := .venv/bin
 install: .venv/installed
 
 demo: .venv/installed
-	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN")
+	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN") $(ARGS)
 
 test: .venv/dev-installed .venv-tf219/installed
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)

@@ -5,12 +5,12 @@
 ['POSITIVE']
 """
 
-import importlib
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from bert_tf.hardware import is_x86
+from bert_tf.lazy import lazy_names
 
 if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
@@ -42,7 +42,6 @@ if "tensorflow" not in sys.modules and is_x86():
     # The thread that calls a kernel takes a share of its work, where it would only wait. Short texts gain a tenth.
     os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "1")
 
-# Names load on first use, so that the command line starts without TensorFlow.
 _HOMES = {
     "BertConfig": "modeling.config",
     "BertEncoder": "checkpoints.encoder",
@@ -67,12 +66,7 @@ _HOMES = {
     "prepare": "pretraining.preparation",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'bert_tf' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"bert_tf.{_HOMES[name]}"), name)
+__getattr__ = lazy_names(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

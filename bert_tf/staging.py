@@ -1,4 +1,4 @@
-"""Writes outputs aside, so that nobody reads half of one."""
+"""Writes folders aside, so that nobody reads half of one."""
 
 import contextlib
 import tempfile
@@ -15,13 +15,3 @@ def staging_folder(beside: Path) -> Iterator[Path]:
         folder = Path(private) / "output"
         folder.mkdir()
         yield folder
-
-
-@contextlib.contextmanager
-def staging_file(target: Path) -> Iterator[Path]:
-    """Yield a path to write. It replaces `target` if all goes well."""
-    if target.is_dir():
-        raise IsADirectoryError(f"{target} is a folder; give the name of a file")
-    with staging_folder(beside=target.parent) as folder:
-        yield folder / target.name
-        (folder / target.name).replace(target)

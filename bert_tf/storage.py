@@ -75,15 +75,17 @@ def reading(path: str | Path) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[str]:
+def writing(path: str | Path) -> Iterator[str]:
     """Yield a path to write, which replaces `path` if all goes well."""
+    if not is_remote(path) and Path(path).is_dir():
+        raise InputError(f"{path} is a folder; give the name of a file")
     folder, name = os.path.split(path)
     aside = join(folder or ".", f".partial-{uuid.uuid4().hex}-{name}")
     with plain_errors():
         tf.io.gfile.makedirs(folder or ".")
         try:
             yield aside
-            tf.io.gfile.rename(aside, path, overwrite=True)
+            tf.io.gfile.rename(aside, str(path), overwrite=True)
         finally:
             remove(aside)
 

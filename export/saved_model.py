@@ -14,6 +14,7 @@ from bert_tf.checkpoints.graph_model import (
     list_versions,
 )
 from bert_tf.checkpoints.versions import write_stamp
+from bert_tf.data.answers import Arrays
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
 from bert_tf.staging import staging_folder
@@ -23,7 +24,7 @@ from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 from .int8 import int8_layers
 from .measurement import Yardstick
 from .precision import Arithmetic
-from .signatures import Request, Signature, settings_signature, short_requests, signatures
+from .signatures import Signature, settings_signature, short_requests, signatures
 from .verification import verify_export
 
 
@@ -70,7 +71,7 @@ def _cpu_features(precision: str) -> list[str]:
     return list(INT8_FEATURES) if cpu_has(INT8_FEATURES) else ["avx2"]
 
 
-def _write_warmup(path: Path, entry_points: dict[str, Signature], short: list[Request]) -> None:
+def _write_warmup(path: Path, entry_points: dict[str, Signature], short: list[Arrays]) -> None:
     requests = [(name, sample) for name, signature in entry_points.items() for sample in signature.samples]
     with tf.io.TFRecordWriter(str(path)) as writer:
         for name, request in [*requests, *((DEFAULT_SIGNATURE, request) for request in short)]:

@@ -8,16 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from bert_tf.checkpoints.versions import stamped
+from bert_tf.data.answers import Arrays
 from bert_tf.data.texts import as_request, strings
 from bert_tf.tasks.task import Answers
 from bert_tf.tasks.task_model import TaskModel
 
-Request = dict[str, np.ndarray]
-
 
 class Signature(NamedTuple):
     function: Callable[..., Answers]  # Takes the inputs by name.
-    samples: list[Request]  # Warm the server up, and check the export. The first also gives the inputs' types.
+    samples: list[Arrays]  # Warm the server up, and check the export. The first also gives the inputs' types.
 
 
 def signatures(model: TaskModel) -> dict[str, Signature]:
@@ -36,7 +35,7 @@ def signatures(model: TaskModel) -> dict[str, Signature]:
     return found
 
 
-def short_requests(model: TaskModel) -> list[Request]:
+def short_requests(model: TaskModel) -> list[Arrays]:
     """A text of each length at which compiling the kernels for it would be a large part of the first answer."""
     return [as_request(model.task.columns(model.task.samples(["a " * count])[0])) for count in range(2, 64, 2)]
 

@@ -55,7 +55,7 @@ class ModelVersions:
             raise InputError(f"{self.config.base_path}: no such folder")
         if not (folders := dict(reversed(list_versions(base_path).items()))):
             hint = "give the folder above it" if (base_path / "saved_model.pb").exists() else "run bert-tf export first"
-            raise InputError(f"{base_path} holds no numbered versions; {hint}")
+            raise InputError(f"{base_path} holds no numbered versions of a SavedModel; {hint}")
         if policy.HasField("specific"):
             if not (folders := {key: folder for key, folder in folders.items() if key in policy.specific.versions}):
                 raise InputError(f"{base_path} holds none of the versions {listing(policy.specific.versions)}")

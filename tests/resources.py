@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "demo" / "support_messages.csv"
 MONITORING = ROOT / "serving" / "deploy" / "monitoring.config"
 BERT_TF = Path(sys.executable).with_name("bert-tf")
+FOLDERS = {"bert_tf": "bert_tf", "configs": "bert_tf/configs", "export": "bert_tf/export", "serving": "bert_tf/serving"}
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 UNCASED = "google-bert/bert-base-uncased"
@@ -35,6 +37,15 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"needs ../shared/{name}, which is not part of the repository")
     return path
+
+
+def copy_source(target):
+    """All that a wheel is built from, since building leaves files beside the source."""
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, target)
+    return target
 
 
 def bert_tf_command(*arguments):

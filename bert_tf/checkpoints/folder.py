@@ -31,7 +31,10 @@ class Checkpoint:
         self.folder = locate(name_or_folder)
         files = [file for name in ("config.json", "bert_config.json") if (file := self.folder / name).is_file()]
         if not files:
-            raise InputError(f"{self.name} is not a model folder, as it has neither config.json nor bert_config.json")
+            raise InputError(
+                f"{self.name} is not a model folder, as it has neither config.json nor bert_config.json."
+                " In place of an export, give the folder that it was made from"
+            )
         self.description = read_json(files[0])
         self.config = parse_config(self.description, files[0])
         self.settings = read_stamp(self.folder)

@@ -8,13 +8,12 @@ import time
 from typing import Any
 
 import keras
-from absl import flags
+from absl import flags, logging
 
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import one_source, read_labelled, read_maybe_labelled, task_name
 from bert_tf.cli.outputs import check_out, clear_checkpoints
 from bert_tf.cli.recipes import fit_options, typed_recipe
-from bert_tf.data.labelled import Labelled
 from bert_tf.data.sources import Source
 from bert_tf.data.texts import Columns, row_count
 from bert_tf.distillation.lesson import Weights
@@ -31,8 +30,6 @@ _TIMED_ROWS = 256
 def run(values: flags.FlagValues) -> None:
     recipe, strategy = typed_recipe(values, "distill"), create_strategy(values.strategy, values.tpu)
     check_out(values.out)
-    source = one_source(values.train, "train*", values)
-    source.file()
     keras.utils.set_random_seed(recipe.seed)
     with strategy.scope():
         teacher = load_trainable(values.teacher, task_name(values), **typed_flags(values, SETTINGS))
@@ -42,13 +39,16 @@ def run(values: flags.FlagValues) -> None:
     x, y = read_maybe_labelled(one_source(values.train, "train*", values, teacher.task), teacher)
     dev = unlabelled = None
     if values.dev:
-        dev = read_labelled(one_source(values.dev, "dev*", values, teacher.task), type(teacher.task)).checked_by(
-            teacher
-        )
+        dev_file = read_labelled(one_source(values.dev, "dev*", values, teacher.task), type(teacher.task))
+        dev = dev_file.checked_by(teacher)
     if values.unlabelled:
-        unlabelled = [example.texts for example in teacher.task.read(Source(values.unlabelled), False)]
+        source = one_source(values.unlabelled, "*", values, teacher.task)
+        if source.suffix == ".txt":  # The column flags are for the other files.
+            source = Source(source.path, source.encoding, document_context=source.document_context)
+        unlabelled = [example.texts for example in teacher.task.read(source, False)]
 
     scores = EpochScores(lambda: student.validate(dev) if dev else {}, recipe.keep_best)
+    logging.info("Training on %d examples.", len(x) + len(unlabelled or []))
     with contextlib.redirect_stdout(sys.stderr):
         distill(
             teacher,
@@ -65,7 +65,8 @@ def run(values: flags.FlagValues) -> None:
             clear_checkpoints(values.out)
 
     columns = dev.columns if dev else teacher.task.columns(x)
-    both = {name: _described(model, dev, columns) for name, model in (("teacher", teacher), ("student", student))}
+    teachers = teacher.task.report(teacher, dev.columns, dev.truths).metrics if dev else {}
+    both = {"teacher": teachers | _cost(teacher, columns), "student": scores.scores | _cost(student, columns)}
     print(f"{'':22}{'teacher':>12}{'student':>12}", file=sys.stderr)
     for key in both["student"]:
         print(f"{key:22}" + "".join(f"{round(figures[key], 4):12,}" for figures in both.values()), file=sys.stderr)
@@ -73,11 +74,11 @@ def run(values: flags.FlagValues) -> None:
     print(json.dumps(scores.scores | summary | both))
 
 
-def _described(model: TaskModel, dev: Labelled | None, columns: Columns) -> dict[str, Any]:
+def _cost(model: TaskModel, columns: Columns) -> dict[str, Any]:
     timed = {name: values[:_TIMED_ROWS] for name, values in columns.items()}
     for _ in range(2):  # The first time holds tracing.
         start = time.perf_counter()
         model.predict(timed, verbose=0)
     speed = {"examples_per_second": round(row_count(timed) / (time.perf_counter() - start), 1)}
     size = {"parameters": model.count_params(), "megabytes": round(model.count_params() * 4 / 1e6, 1)}
-    return (model.task.report(model, dev.columns, dev.truths).metrics if dev else {}) | size | speed
+    return size | speed

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,34 +71,34 @@ def one_source(path: str, pattern: str, values: flags.FlagValues, task: Task | N
 
 
 def read_labelled(source: Source, task_type: type[Task]) -> LabelledFile:
-    if not (examples := list(task_type.read(source, True))):
-        raise InputError(f"{source.path} is empty")
-    return LabelledFile(source, examples)
+    return _whole(source, list(task_type.read(source, True)))
 
 
 def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], list[Any] | None]:
     """The texts, and their checked labels if the file has a column of them."""
-    task = model.task
-    if not task.metrics or not _has_labels(source, task):
-        return [example.texts for example in task.read(source, False)], None
-    file = read_labelled(source, type(task))
-    file.checked_by(model)
-    return file.texts, file.labels
+    task, problem = model.task, None
+    if task.metrics and (source.suffix != ".txt" or task.name == "tag" or source.label_column):
+        try:  # The first row decides, so that a fault further down is reported as one.
+            first = list(itertools.islice(examples := iter(task.read(source, True)), 1))
+            task.labelled_columns([example.texts for example in first])
+        except InputError as error:
+            if source.label_column:
+                raise
+            problem = error
+        else:
+            file = _whole(source, [*first, *examples])
+            file.checked_by(model)
+            return file.texts, file.labels
+    texts = [example.texts for example in task.read(source, False)]
+    if problem:
+        logging.warning("The file is taken to have no labels: %s", problem)
+    return texts, None
 
 
-def _has_labels(source: Source, task: Task) -> bool:
-    """The first row decides, so that a fault further down is reported as one."""
-    if source.suffix == ".txt" and task.name != "tag" and not source.label_column:
-        return False
-    try:
-        next(iter(task.read(source, True)), None)
-    except InputError as error:
-        if source.label_column:
-            raise
-        next(iter(task.read(source, False)), None)
-        logging.warning("The file is taken to have no labels: %s", error)
-        return False
-    return True
+def _whole(source: Source, examples: list[Example]) -> LabelledFile:
+    if not examples:
+        raise InputError(f"{source.path} is empty")
+    return LabelledFile(source, examples)
 
 
 def with_further_files(files: Sequence[LabelledFile], metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:

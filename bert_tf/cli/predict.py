@@ -17,7 +17,7 @@ from bert_tf.data.labels import label_ids
 from bert_tf.data.sources import Source
 from bert_tf.data.texts import PREDICT_BATCH_SIZE
 from bert_tf.errors import InputError, RowError, listing
-from bert_tf.staging import staging_file
+from bert_tf.storage import writing
 from bert_tf.tasks.answering import Answerer, warn_of_truncation
 
 Row = dict[str, Any]
@@ -51,7 +51,7 @@ def _write_submission(model: Answerer, source: Source, task: GlueTask, path: Pat
     if path.resolve() == source.file().resolve():
         raise InputError(f"{path} is the file to predict, and would be overwritten")
     spell, index = _spelling(model, task), -1
-    with staging_file(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as output:
+    with writing(path) as staged, Path(staged).open("w", encoding="utf-8", newline="\n") as output:
         print("index\tprediction", file=output)
         for index, row in enumerate(_answers(model, source)):
             print(f"{index}\t{spell(row)}", file=output)

@@ -9,7 +9,7 @@ import numpy as np
 
 from bert_tf.cli.files import LabelledFile
 from bert_tf.errors import InputError
-from bert_tf.staging import staging_file
+from bert_tf.storage import writing
 from bert_tf.tasks.reports import ClassScore, Confusion, Mistake
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
@@ -52,13 +52,13 @@ def draw_confusion(confusion: Confusion, path: Path) -> None:
         size = 10 if len(labels) <= 12 else 6
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=size)
     # A script that the font lacks is drawn as boxes, with a warning for each character. An SVG keeps it as text.
-    with staging_file(path) as staged, warnings.catch_warnings(action="ignore"):
+    with writing(path) as staged, warnings.catch_warnings(action="ignore"):
         axes.figure.savefig(staged, bbox_inches="tight")  # type: ignore[union-attr]
 
 
 def write_mistakes(mistakes: list[Mistake], file: LabelledFile, path: Path) -> None:
     # With a BOM, Excel reads the file as UTF-8.
-    with staging_file(path) as staged, staged.open("w", encoding="utf-8-sig", errors="replace", newline="") as output:
+    with writing(path) as staged, Path(staged).open("w", encoding="utf-8-sig", errors="replace", newline="") as output:
         writer = csv.writer(output)
         writer.writerow(["line", "expected", "predicted", "severity", "text", "second_text"])
         for row, expected, predicted, severity in mistakes[:MAX_MISTAKES]:

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from absl import logging
 
-from bert_tf.data.texts import Columns
+from bert_tf.data.texts import Columns, row_count
 from bert_tf.distillation.lesson import Lesson, Weights
 from bert_tf.distillation.students import StudentSource, student_for
 from bert_tf.errors import InputError, listing
+from bert_tf.tasks.answering import row_progress
 from bert_tf.tasks.loading import load_trainable
 from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.recipe import take_changes
@@ -69,7 +71,8 @@ def _taught(teacher: TaskModel, x: Any) -> tuple[Columns, list[Any]]:
     task, columns = teacher.task, teacher.task.columns(x)
     if task.name == "tag" and "text" in columns:
         columns = task.columns([text.decode(errors="replace").split() for text in columns["text"]])
-    rows = teacher.predict_rows(columns)
+    logging.info("The teacher labels %d examples.", row_count(columns))
+    rows = row_progress(columns, teacher.predict_rows(columns))
     if task.name == "qa":
         return columns, [
             {"text": row["answer"], "answer_start": row["start"]} if row["answer"] else None for row in rows

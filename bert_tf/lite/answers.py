@@ -13,10 +13,9 @@ import numpy as np
 from bert_tf.data.answers import Arrays
 from bert_tf.data.tags import find_entities
 from bert_tf.lite.tokens import LiteTokenizer, truncated, windows
-from bert_tf.tokenization.limits import MAX_OVERLAP, MAX_QUESTION_TOKENS, MAX_READ_BYTES
+from bert_tf.tokenization.limits import EXCLUDED, MAX_OVERLAP, MAX_QUESTION_TOKENS, MAX_READ_BYTES
 
 Graph = Callable[[list[int], list[int]], Arrays]  # From a row's token ids and segment ids. Outputs have no batch axis.
-_NO_SPAN = -5e3  # A span's score is below this if the window has no context.
 
 
 class RowAnswers:
@@ -83,7 +82,7 @@ class RowAnswers:
         spans = np.array([self._graph(*self._tokenizer.row(kept, ids[each.start : each.stop]))["span"] for each in cut])
         first, last, score, null_score, normalizer = spans[best := spans[:, 2].argmax()]
         margin, threshold = spans[:, 3].min() - score, self._settings["no_answer_threshold"]
-        is_answered = score > _NO_SPAN and (threshold is None or margin <= np.float32(threshold))
+        is_answered = score > EXCLUDED / 2 and (threshold is None or margin <= np.float32(threshold))
         start = end = 0
         if is_answered:
             shift, offsets = cut[best].start - len(kept) - 2, pieces.offsets
@@ -92,7 +91,7 @@ class RowAnswers:
         return {
             **{name: values[0] for name, values in zip(("answer", "start", "end"), found, strict=True)},
             "score": np.exp((score if is_answered else null_score) - normalizer),
-            "no_answer_margin": min(margin, np.float32(-_NO_SPAN / 2)),
+            "no_answer_margin": min(margin, np.float32(-EXCLUDED / 4)),
             "truncated": kept != asked or len(question) > MAX_READ_BYTES,
         }
 

@@ -1,6 +1,6 @@
 """`predict` and `score`, written once for a Keras model and for its export."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -94,7 +94,7 @@ class Answerer:
     def answers_to(self, columns: Columns) -> Iterator[Arrays]:
         """For a task's `report`: a batch at a time, with progress on a terminal and a count of the texts cut."""
         truncated = 0
-        with tqdm.tqdm(total=row_count(columns), unit=" rows", leave=False, disable=None, delay=2) as progress:
+        with row_progress(columns) as progress:
             for batch in in_batches(columns, PREDICT_BATCH_SIZE):
                 answers = self._answer(batch)
                 truncated += int(np.sum(answers.get("truncated", 0)))
@@ -116,6 +116,11 @@ class Answerer:
 
     def _answer(self, columns: Columns) -> Arrays:
         return self.run(self.task.signature(columns), as_request(columns))
+
+
+def row_progress(columns: Columns, rows: Iterable[Any] | None = None) -> tqdm.tqdm:
+    """Shows on a terminal alone, and only once the work turns out to be long."""
+    return tqdm.tqdm(rows, total=row_count(columns), unit=" rows", leave=False, disable=None, delay=2)
 
 
 def warn_of_truncation(truncated: int, total: int) -> None:

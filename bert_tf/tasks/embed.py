@@ -16,13 +16,12 @@ from bert_tf.data.examples import read_scores
 from bert_tf.data.texts import COLUMNS, Columns, text_columns
 from bert_tf.errors import InputError, listing
 from bert_tf.modeling.dropout import Dropout
-from bert_tf.modeling.layer_choice import LayerChoice
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.fitting import Data
+from bert_tf.tasks.headless import HeadlessModel
 from bert_tf.tasks.metrics import correlations, ranks
 from bert_tf.tasks.reports import Report, numeric_mistakes
 from bert_tf.tasks.task import Answers, Task
-from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.losses import cosent
 
 _NEEDS_PAIRS = "an embedder is trained and scored on pairs of texts, each with a number for how alike they are"
@@ -68,7 +67,7 @@ class Embedding(Task):
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class TextEmbedder(TaskModel):
+class TextEmbedder(HeadlessModel):
     """`predict` returns `embedding` and `truncated`. A sentence-transformers model keeps its pooling and length.
 
     >>> model = bert_tf.TextEmbedder.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
@@ -78,21 +77,11 @@ class TextEmbedder(TaskModel):
     """
 
     task_type = Embedding
-    transformers_head = "Model"
-    uses_pooler = None
-
-    @classmethod
-    def has_head(cls, checkpoint: Checkpoint) -> bool:
-        return True
 
     @classmethod
     def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         stated, limit = read_pooling(checkpoint.folder), checkpoint.config.max_position_embeddings
         return stated | {"max_length": min(stated.get("max_length", limit), limit)}
-
-    def _build_head(self) -> None:
-        config = self.encoder.config
-        self.size = config.hidden_size * LayerChoice(self.task.layers, config.num_hidden_layers).width
 
     def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
         """From the tokenizer's output to `[batch, size]`. With `pair_rows`, `[pairs, 2]`, to those rows' cosines."""

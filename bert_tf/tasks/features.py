@@ -7,14 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.data import ragged
 from bert_tf.data.batching import Features, in_length_groups
 from bert_tf.data.texts import Columns
 from bert_tf.errors import InputError
-from bert_tf.modeling.layer_choice import LayerChoice
+from bert_tf.tasks.headless import HeadlessModel
 from bert_tf.tasks.task import Answers
-from bert_tf.tasks.task_model import TaskModel
 from bert_tf.tasks.word_task import WordTask
 from bert_tf.tokenization.spans import cut_spans
 from bert_tf.tokenization.words import WordWindows, find_words, given_words
@@ -40,7 +38,7 @@ class Extraction(WordTask):
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class FeatureExtractor(TaskModel):
+class FeatureExtractor(HeadlessModel):
     """Hidden states of the chosen `layers` for each word (its first piece) or token, of a text of any length.
 
     >>> model = bert_tf.FeatureExtractor.from_pretrained("google/bert_uncased_L-2_H-128_A-2", layers="1,2")
@@ -50,16 +48,6 @@ class FeatureExtractor(TaskModel):
     """
 
     task_type = Extraction
-    transformers_head = "Model"
-    uses_pooler = None
-
-    @classmethod
-    def has_head(cls, checkpoint: Checkpoint) -> bool:
-        return True
-
-    def _build_head(self) -> None:
-        config = self.encoder.config
-        self.size = config.hidden_size * LayerChoice(self.task.layers, config.num_hidden_layers).width
 
     def call(self, inputs: Features) -> tf.Tensor:
         """From the tokenizer's output to `[batch, length, size]`."""

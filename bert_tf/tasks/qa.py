@@ -21,9 +21,10 @@ from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.fitting import Data
 from bert_tf.tasks.metrics import answer_scores
 from bert_tf.tasks.reports import Mistake, Report
-from bert_tf.tasks.span_search import EXCLUDED, Spans, best_spans, best_windows
+from bert_tf.tasks.span_search import Spans, best_spans, best_windows
 from bert_tf.tasks.task import Answers, Task
 from bert_tf.tasks.task_model import TaskModel
+from bert_tf.tokenization.limits import EXCLUDED
 from bert_tf.tokenization.questions import QuestionWindows
 from bert_tf.tokenization.spans import cut_spans
 from bert_tf.training.losses import token_crossentropy

@@ -6,8 +6,7 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 from bert_tf.data.batching import Features
-
-EXCLUDED = -1e4  # Far below any logit, and finite in float16.
+from bert_tf.tokenization.limits import EXCLUDED
 
 
 class Spans(NamedTuple):

@@ -154,7 +154,7 @@ class SteppedModel(WholeBatchModel):
                     batches_from(run.step),
                     epochs=math.ceil(plan.total_steps / plan.epoch_steps),
                     initial_epoch=run.step // plan.epoch_steps,
-                    steps_per_epoch=plan.epoch_steps,
+                    steps_per_epoch=min(plan.epoch_steps, plan.total_steps),
                     shuffle=False,
                     callbacks=callbacks,
                     **kwargs,

@@ -104,9 +104,11 @@ def test_an_unfit_student_or_teacher_is_refused(trained, small):
 def test_the_command_writes_a_model_folder_and_compares_the_two(trained, trained_folder, sample, tmp_path):
     (unlabelled := tmp_path / "more.txt").write_text("\n".join(text.upper() for text in sample[0][:40]))
     flags = ["--student=1", "--train", SAMPLE, "--dev", SAMPLE, "--unlabelled", unlabelled, "--learning_rate=1e-3"]
+    flags.append("--text_column=text")
     done = bert_tf_command("distill", "--teacher", trained_folder, *flags, "--out", tmp_path / "student")
     printed, student = json.loads(done.stdout), bert_tf.load(tmp_path / "student")
     assert printed["steps"] == 6 * (120 + 40) // 32
     assert printed["accuracy"] == printed["student"]["accuracy"] == student.score(*sample)["accuracy"] > 0.9
     assert printed["teacher"]["parameters"] == trained.count_params() > printed["student"]["parameters"]
+    assert done.stderr.count("is read as the header") == 2  # Once for --train and once for --dev.
     assert "examples_per_second" in done.stderr and len(student.encoder.blocks) == 1

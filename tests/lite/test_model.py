@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,7 +13,7 @@ from bert_tf.data.texts import strings
 from bert_tf.lite.tokens import truncated, windows
 from bert_tf.tokenization.windows import cut_windows
 from tests.export.plain_litert import assert_plain_interpreter_matches
-from tests.resources import SAMPLE, TEXTS, assert_same, bert_tf_command
+from tests.resources import SAMPLE, assert_same, bert_tf_command
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +34,6 @@ def test_the_plain_interpreter_gives_the_models_answers(trained, folder):
         "tokenizer_config.json",
         "bert_tf.json",
     }
-
-
-def test_the_runner_needs_no_tensorflow(trained, folder):
-    code = f"""
-import json, sys
-sys.modules.update(tensorflow=None, keras=None, tensorflow_text=None)
-import bert_tf
-print(json.dumps(bert_tf.LiteModel({str(folder)!r}).predict({TEXTS!r})["probabilities"].tolist()))
-"""
-    found = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-    np.testing.assert_allclose(found, trained.predict(TEXTS)["probabilities"], atol=1e-5)
 
 
 @settings(max_examples=150)

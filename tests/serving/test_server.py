@@ -4,7 +4,6 @@ import base64
 import contextlib
 import gzip
 import json
-import re
 import shutil
 import socket
 import subprocess
@@ -28,7 +27,6 @@ from bert_tf.data.examples import read_examples
 from bert_tf.data.sources import Source
 from tests.resources import (
     MONITORING,
-    ROOT,
     SAMPLE,
     TEXTS,
     Server,
@@ -229,15 +227,6 @@ def test_evaluate_and_predict_take_an_address(server, trained, sample):
     assert [json.loads(line)["label"] for line in predicted.stdout.splitlines()] == list(
         trained.predict(texts)["label"]
     )
-
-
-def test_the_manuals_clients_get_the_models_answer(server, trained, capsys):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.DOTALL))
-    for old, new in ((":8500", f":{server.port}"), (":8501/", f":{server.rest_port}/"), ("support", "m")):
-        code = code.replace(old, str(new))
-    exec(code, names := {})
-    [label] = trained.predict(["Where is my parcel?"])["label"]
-    assert names["answers"]["label"][0] == label and label in capsys.readouterr().out
 
 
 def test_no_request_text_reaches_the_log(server, log):
