@@ -28,6 +28,11 @@ def finetuned(options: str, train: str, dev: str | None = None) -> list[str]:
     return [f"finetune {options} --train {train} --dev {dev or train} --out {{out}}"]
 
 
+def on_banking77(training: str) -> list[str]:
+    """It has no dev file, and the test file must play no part in training."""
+    return [f"{training} --train banking77/train.csv --out {{out}}", "evaluate --model {out} --data banking77/test.csv"]
+
+
 # To train on a few thousand rows, a test file stands in for the training file.
 FEW_ROWS = {
     "banking77": ("banking77/test.csv", "banking77/train.csv"),
@@ -80,18 +85,10 @@ RUNS = {
         for rate in ("5e-4", "2e-3")
         for start in ("scratch", "random")
     },
-    "banking77": [
-        f"finetune {BASE} --config banking77 --train banking77/train.csv --out {{out}}",
-        "evaluate --model {out} --data banking77/test.csv",
-    ],
-    "banking77_alone": [
-        f"finetune --model {MINILM} --config distill --train banking77/train.csv --out {{out}}",
-        "evaluate --model {out} --data banking77/test.csv",
-    ],
-    "banking77_student": [
-        f"distill --teacher {{folder}}/banking77 --student {MINILM} --train banking77/train.csv --out {{out}}",
-        "evaluate --model {out} --data banking77/test.csv",
-    ],
+    "banking77": on_banking77(f"finetune {BASE} --config banking77"),
+    "banking77_student": on_banking77(f"distill --teacher {{folder}}/banking77 --student {MINILM}"),
+    "banking77_outputs": on_banking77(f"distill --teacher {{folder}}/banking77 --student {MINILM} --hidden_weight 0"),
+    "banking77_alone": on_banking77(f"finetune --model {MINILM} --config distill"),
 }
 
 _RUNS = flags.DEFINE_list("runs", list(RUNS), "Which runs to make, in this order.")

@@ -45,8 +45,11 @@ def median_ratio(ours: list[Job], theirs: list[Job]) -> float:
 
 
 def accuracy(results: list[Job], labels: list[int]) -> float:
-    values = [value for result in results for value in result["values"]]
-    return float(np.mean(np.reshape(values, (len(labels), -1)).argmax(1) == labels))
+    return float(np.mean(_values(results).reshape(len(labels), -1).argmax(1) == labels))
+
+
+def _values(results: list[Job]) -> np.ndarray:
+    return np.concatenate([result["values"] for result in results])
 
 
 def run_case(
@@ -63,12 +66,12 @@ def run_case(
     for title, rows in sets.items():
         results = alternate(chosen, [case.job(rows, number) for number in range(rounds)])
         ours = results.pop(own_name)
-        for name, theirs in results.items():
-            gap = np.abs(np.subtract(*([each["values"] for each in jobs] for jobs in (ours, theirs)))).max()
+        gaps = {name: np.abs(_values(ours) - _values(theirs)).max() for name, theirs in results.items()}
+        for name, gap in gaps.items():
             if is_exact and gap > TOLERANCE:
                 sys.exit(f"{name}'s answers differ from ours by {gap:.2g}, so the times cannot be compared")
         ratios = {name: median_ratio(ours, theirs) for name, theirs in results.items()}
         measured[title] = Measured(ratios, statistics.median(map(speed, ours)), sum(each["seconds"] for each in ours))
-        times = (f"{ratio:.2f} times {name};" for name, ratio in ratios.items())
+        times = (f"{ratio:.2f} times {name} (answers within {gaps[name]:.1g});" for name, ratio in ratios.items())
         print(f"  {title}: {measured[title].speed:.1f} a second;", *times, flush=True)
     return measured

@@ -15,7 +15,7 @@ from worker import Worker
 import bert_tf
 from bert_tf.cli.startup import start_quietly
 
-PEERS = ("OnnxRuntime", "KerasHubLite")
+PEERS = ("OnnxRuntime", "KerasHubLiteInt8", "KerasHubLite")
 CASES = (Case("One sentence", 1, 30), Case("128 tokens", 1, 12, is_long=True))
 
 _MODEL = flags.DEFINE_string("model", "google-bert/bert-base-uncased", "A BERT.")

@@ -143,30 +143,30 @@ class KerasHub(_Peer):
 
 
 class KerasHubLite(_Peer):
-    """Keras's own conversion for one row of 128 tokens, as it is and with LiteRT's 8-bit weights."""
+    """Keras's own conversion, for one row of 128 tokens."""
+
+    optimizations: tuple[str, ...] = ()
 
     def __init__(self, folder: Path) -> None:
         import keras
         import keras_hub
-        import tensorflow as tf
         from ai_edge_litert.interpreter import Interpreter
 
         backbone, head = keras_hub.models.BertBackbone.from_preset(str(folder / "model")), _head(folder)
         symbols = {name: keras.Input((128,), 1, "int32", name=name) for name in _KERAS_NAMES}
-        model = keras.Model(symbols, backbone(symbols)["pooled_output"])
+        model, file = keras.Model(symbols, backbone(symbols)["pooled_output"]), folder / f"{type(self).__name__}.tflite"
+        model.export(file, format="litert", optimizations=list(self.optimizations))
+        runner = Interpreter(str(file), num_threads=_CORES).get_signature_runner()
 
-        def variant(name: str, **options: object) -> Logits:
-            model.export(file := folder / f"{name}.tflite", format="litert", **options)
-            runner = Interpreter(str(file), num_threads=_CORES).get_signature_runner()
+        def logits(inputs: Inputs) -> np.ndarray:
+            rows = (np.pad(np.int32(row), [(0, 0), (0, 128 - row.shape[1])]) for row in inputs.values())
+            return head(*runner(**dict(zip(_KERAS_NAMES, rows, strict=True))).values())
 
-            def logits(inputs: Inputs) -> np.ndarray:
-                rows = (np.pad(np.int32(row), [(0, 0), (0, 128 - row.shape[1])]) for row in inputs.values())
-                return head(*runner(**dict(zip(_KERAS_NAMES, rows, strict=True))).values())
+        super().__init__(folder, {f"{file.stat().st_size / 1e6:.0f} MB": logits})
 
-            return logits
 
-        variants = {"float32": variant("float32"), "int8": variant("int8", optimizations=[tf.lite.Optimize.DEFAULT])}
-        super().__init__(folder, variants)
+class KerasHubLiteInt8(KerasHubLite):
+    optimizations = ("DEFAULT",)
 
 
 class KerasHubFit:

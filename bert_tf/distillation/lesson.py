@@ -9,13 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from bert_tf.data.batching import IGNORED, Features
+from bert_tf.distillation.memory import with_remembered
 from bert_tf.errors import InputError
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.modeling.swapping import swapped
 from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.precision import computing_in
+from bert_tf.training.strategies import is_tpu
 
 _ALIGNING_TOKENS = 2048
+_LOGITS, _STATES = "teacher_logits", "teacher_states"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,16 @@ class Lesson:
         left, _, right = np.linalg.svd(covariance, full_matrices=False)
         self._alignment = [*means, left @ right]
 
+    def remembered(self, batches: tf.data.Dataset, once: tf.data.Dataset, rows: int) -> tf.data.Dataset:
+        """`batches`, with what the teacher says about the `rows` of `once`, where keeping that pays.
+
+        For each token it would be too large, and replicas share the teacher's work among them.
+        """
+        student = self._student
+        if student.has_token_targets or student.strategy.num_replicas_in_sync > 1 or is_tpu(student.strategy):
+            return batches
+        return with_remembered(batches, self._teach, once, rows, student.max_length)
+
     def loss_share(
         self, own_share: Callable[[], tuple[tf.Tensor, tf.Tensor]], part: tuple[Any, ...], real: Any, totals: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -76,20 +89,29 @@ class Lesson:
         features, targets, *row_weights = part
         with self._recording(self._student) as recorded:
             own_loss, logits = own_share()
-        with computing_in(self._teacher, self._student.step_settings.policy):
-            taught, states = tf.nest.map_structure(tf.stop_gradient, self._run(self._teacher, features))
+        taught = features if _LOGITS in features else self._teach(features)
 
         # Each term counts once for each of the row's targets, like the student's own loss.
         counted = tf.cast(targets != IGNORED, tf.float32) if self._student.has_token_targets else None
-        distance = self._output_distance(taught, logits)
+        distance = self._output_distance(taught[_LOGITS], logits)
         distance = distance if counted is None else tf.reduce_sum(distance * counted, 1)
-        hidden = self._hidden_distance(states, recorded[0]) * (1.0 if counted is None else tf.reduce_sum(counted, 1))
+        hidden = self._hidden_distance(taught[_STATES], recorded[0])
+        hidden *= 1.0 if counted is None else tf.reduce_sum(counted, 1)
         rows = self._weights.teacher_weight * distance + self._weights.hidden_weight * hidden
         for weights in (*row_weights, *([] if real is None else [real])):
             rows *= tf.cast(weights, tf.float32)
         return (1 - self._weights.teacher_weight) * own_loss + tf.math.divide_no_nan(
             tf.reduce_sum(rows), totals
         ), logits
+
+    def _teach(self, features: Features) -> Features:
+        """The teacher's logits; and its states in the student's space, `[batch, n, blocks, size]`, zero on padding."""
+        with computing_in(self._teacher, self._student.step_settings.policy):
+            logits, states = tf.nest.map_structure(tf.stop_gradient, self._run(self._teacher, features))
+        their_mean, _, rotation = self._alignment
+        wanted = tf.nn.l2_normalize(tf.einsum("bnlt,lts->bnls", states - their_mean, rotation), -1, 1e-4)
+        real = tf.reduce_any(states != 0, [2, 3], keepdims=True)
+        return {_LOGITS: logits, _STATES: tf.cast(tf.where(real, wanted, 0.0), tf.float16)}
 
     def _output_distance(self, taught: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Over the last axis."""
@@ -102,12 +124,11 @@ class Lesson:
         divergence = tf.reduce_sum(tf.exp(wanted) * (wanted - found), -1) * temperature**2
         return tf.reduce_mean(divergence, 1) if task == "multi_label" else divergence
 
-    def _hidden_distance(self, theirs: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
-        """From `[batch, n, blocks, size]`, which is zero on padding, to each row's mean cosine distance."""
-        real = tf.cast(tf.reduce_any(theirs != 0, [2, 3]), tf.float32)
-        their_mean, own_mean, rotation = self._alignment
-        wanted = tf.einsum("bnlt,lts->bnls", theirs - their_mean, rotation)
-        cosines = tf.reduce_sum(tf.nn.l2_normalize(wanted, -1, 1e-4) * tf.nn.l2_normalize(own - own_mean, -1, 1e-4), -1)
+    def _hidden_distance(self, wanted: tf.Tensor, own: tf.Tensor) -> tf.Tensor:
+        """Each row's mean cosine distance."""
+        wanted = tf.cast(wanted, tf.float32)
+        real = tf.cast(tf.reduce_any(wanted != 0, [2, 3]), tf.float32)
+        cosines = tf.reduce_sum(wanted * tf.nn.l2_normalize(own - self._alignment[1], -1, 1e-4), -1)
         return tf.math.divide_no_nan(tf.reduce_sum(tf.reduce_mean(1 - cosines, 2) * real, 1), tf.reduce_sum(real, 1))
 
     def _run(self, model: TaskModel, features: Features) -> tuple[tf.Tensor, tf.Tensor]:

@@ -132,6 +132,9 @@ class FittedModel(Answerer, SteppedModel):
 
         if self.lesson:
             self.lesson.align(self._fed(self.token_batches(training, recipe.batch_size, seed)))
+            if isinstance(training, Labelled) and plan.total_steps * recipe.batch_size > 1.5 * len(training.truths):
+                once = self.token_batches(training, recipe.batch_size, None)
+                batches = self.lesson.remembered(batches, once, len(training.truths))
         if recipe.lora_rank:
             with self.strategy.scope():
                 self.encoder.add_adapters(recipe.lora_rank, seed)

@@ -150,3 +150,9 @@ def test_a_mistake_stops_finetune_before_it_trains(command, tmp_path, content, o
     with pytest.raises(bert_tf.InputError, match=message):
         command(f"finetune --model {TINY} --train a.csv --out run {options}")
     assert not (tmp_path / "run").exists()
+
+
+def test_an_embedder_is_measured_on_the_texts_of_a_classifiers_file(command, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nA fine film,1\nA dull one,0\nNot bad,1\n")
+    [printed] = command(f"export --model {TINY} --task embed --format tflite --precision int8 --data a.csv --out lite")
+    assert (printed["measured"]["metric"], printed["measured"]["examples"]) == ("agreement", 3)

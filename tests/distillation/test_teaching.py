@@ -6,6 +6,7 @@ import tensorflow as tf
 import torch
 
 import bert_tf
+from bert_tf.distillation import memory
 from bert_tf.distillation.lesson import Lesson, Weights
 from bert_tf.distillation.students import student_for
 from bert_tf.modeling.dropout import Dropout
@@ -77,6 +78,19 @@ def test_micro_batches_give_the_update_of_the_whole_batch(small):
         student = bert_tf.distill(teacher, [2], x, y, epochs=2, learning_rate=1e-3, accumulation_steps=parts, **QUICK)
         found.append(weights_of(student))
     np.testing.assert_allclose(*found, atol=1e-4)
+
+
+def test_a_teacher_that_is_asked_once_teaches_as_one_that_is_asked_at_each_step(small, monkeypatch, caplog):
+    # The same words on either side of the cut between a pair's texts, a row that comes twice, and several lengths.
+    x = [("a b", "c"), ("a", "b c"), ("a b", "c"), *((text, "why") for text in SHORT)]
+    teacher, found = small(bert_tf.TextClassifier, 2, 0.0, labels=["no", "yes"]), {}
+    caplog.set_level("INFO", "absl")
+    for limit in (2**20, 0):
+        monkeypatch.setattr(memory, "MAX_BYTES", limit)
+        caplog.clear()
+        student = bert_tf.distill(teacher, [2], x, [0, 1, 0, 1, 1, 0, 0], epochs=3, batch_size=4, **QUICK)
+        found["once, for all epochs" in caplog.text] = student.history.history["loss"]
+    assert found[True] == pytest.approx(found[False], rel=1e-3)
 
 
 def test_a_student_of_the_teachers_blocks_starts_as_their_copy(trained):
