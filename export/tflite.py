@@ -14,7 +14,8 @@ from bert_tf.checkpoints.vocabulary import write_vocabulary
 from bert_tf.data.answers import Arrays
 from bert_tf.data.batching import Features, without_length_groups
 from bert_tf.errors import InputError
-from bert_tf.lite.model import MODEL_FILE, SIGNATURE, LiteModel
+from bert_tf.lite.flatbuffer import SIGNATURE
+from bert_tf.lite.model import MODEL_FILE, LiteModel
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, sublayers
 from bert_tf.modeling.swapping import swapped
 from bert_tf.staging import staging_folder

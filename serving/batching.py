@@ -45,11 +45,12 @@ class Batching:
         return tuple(inputs[name].ndim if padded else inputs[name].shape[1:] for name in sorted(inputs))
 
 
+CPUS_PER_BATCH = 8
 # For bert-tf's exports. A long request runs alone, so that it neither holds up short ones nor widens their outputs.
 AUTOMATIC = Batching(
     max_batch_size=64,
     max_enqueued_batches=32,
-    num_batch_threads=max(CPUS // 8, 1),
+    num_batch_threads=max(CPUS // CPUS_PER_BATCH, 1),
     max_batch_bytes=64 * 2**10,
     max_wait_seconds=15,
     strict=False,

@@ -1,4 +1,4 @@
-"""One loaded version of a model. It may be any SavedModel: nothing here knows about BERT."""
+"""One loaded version of a model. It may be any SavedModel, or one of our TFLite exports."""
 
 from pathlib import Path
 
@@ -11,9 +11,11 @@ from bert_tf.checkpoints.versions import read_stamp
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import listing
 from bert_tf.hardware import check_cpu
+from bert_tf.lite.model import is_lite_folder
 
 from .batching import AUTOMATIC, Batching
 from .config_files import read_batching
+from .lite_graph import LiteGraph
 from .settings import ServerSettings
 from .status import Code, RequestError
 
@@ -24,16 +26,14 @@ _WIDTH_OUTPUTS = ("count", "length")
 class Servable:
     def __init__(self, name: str, version: int, folder: Path, settings: ServerSettings) -> None:
         self.name, self.version, self.folder, self.settings = name, version, folder, settings
+        is_lite = is_lite_folder(folder)
         # The stamp promises that rows are independent, and that a width output tells how much of a row is real.
-        self._is_stamped = bool(stamp := read_stamp(folder / EXTRA_ASSETS))
+        self._is_stamped = bool(stamp := read_stamp(folder if is_lite else folder / EXTRA_ASSETS))
         check_cpu(folder, stamp)
-        self.batching = self._batching()
-        self._graph = GraphModel(
-            folder,
-            settings.saved_model_tags.split(","),
-            settings.tensorflow_intra_op_parallelism,
-            settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self._is_stamped else 0),
-        )
+        self.batching, threads = self._batching(), settings.tensorflow_intra_op_parallelism
+        between_ops = settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self._is_stamped else 0)
+        tags = settings.saved_model_tags.split(",")
+        self._graph = LiteGraph(folder, threads) if is_lite else GraphModel(folder, tags, threads, between_ops)
         self._offered = {key: value for key, value in self._graph.signatures.items() if not key.startswith("__")}
 
     def signature(self, name: str, method: str) -> meta_graph_pb2.SignatureDef:

@@ -10,6 +10,7 @@ from tensorflow_serving.apis.get_model_status_pb2 import ModelVersionStatus
 
 from bert_tf.checkpoints.graph_model import list_versions
 from bert_tf.errors import InputError, listing
+from bert_tf.lite.model import is_lite_folder
 
 from .config_files import ModelConfig
 from .servable import Servable
@@ -53,9 +54,10 @@ class ModelVersions:
         base_path, policy = Path(self.config.base_path).expanduser(), self.config.model_version_policy
         if not base_path.is_dir():
             raise InputError(f"{self.config.base_path}: no such folder")
-        if not (folders := dict(reversed(list_versions(base_path).items()))):
+        folders = {1: base_path} if is_lite_folder(base_path) else dict(reversed(list_versions(base_path).items()))
+        if not folders:
             hint = "give the folder above it" if (base_path / "saved_model.pb").exists() else "run bert-tf export first"
-            raise InputError(f"{base_path} holds no numbered versions of a SavedModel; {hint}")
+            raise InputError(f"{base_path} holds no numbered versions; {hint}")
         if policy.HasField("specific"):
             if not (folders := {key: folder for key, folder in folders.items() if key in policy.specific.versions}):
                 raise InputError(f"{base_path} holds none of the versions {listing(policy.specific.versions)}")

@@ -276,7 +276,7 @@ COMMANDS = {
         ],
     ),
     "serve": Command(
-        "Serve SavedModels over TF Serving's gRPC and REST interfaces.",
+        "Serve SavedModels and TFLite exports over TF Serving's gRPC and REST interfaces.",
         [_server_flag(field) for field in dataclasses.fields(ServerSettings)],
     ),
 }

@@ -1,15 +1,15 @@
-"""Opens a TFLite export in LiteRT."""
+"""Opens a TFLite export, and answers requests with it."""
 
-import threading
-from collections.abc import Mapping
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
 
-from bert_tf.checkpoints.versions import read_stamp
-from bert_tf.data.answers import Arrays, joined, to_numpy
+from bert_tf.checkpoints.versions import FILE_NAME, read_stamp
+from bert_tf.data.answers import Arrays, joined
 from bert_tf.data.texts import (
     Columns,
     as_request,
@@ -21,28 +21,41 @@ from bert_tf.data.texts import (
 )
 from bert_tf.errors import InputError
 from bert_tf.hardware import CPUS
-from bert_tf.lite.answers import RowAnswers
+from bert_tf.lite.answers import Asking, RowAnswers
+from bert_tf.lite.flatbuffer import Flatbuffer
 from bert_tf.lite.tokens import LiteTokenizer
 
 MODEL_FILE = "model.tflite"
-SIGNATURE = "from_ids"
+_HELD_ROWS = 256
 _WORD_SIGNATURES = {"tag": "tag_words", "features": "word_features"}
+# One row of each input that is not a text.
+_BLANKS = {
+    **dict.fromkeys(("words", "choices"), np.array([[b""]], object)),
+    **dict.fromkeys(("token_ids", "segment_ids"), np.zeros((1, 1), np.int32)),
+    **dict.fromkeys(("length", "choice_count"), np.ones(1, np.int32)),
+}
 
 
 class LiteModel:
     """`predict` takes and returns what it does on the model that the folder was exported from."""
 
-    def __init__(self, folder: str | Path, threads: int = min(CPUS, 4)) -> None:
+    def __init__(self, folder: str | Path, threads: int = min(CPUS, 4), interpreters: int = 1) -> None:
+        """With several `interpreters`, that many callers run at once, each with its own copy of the weights."""
         folder = Path(folder).expanduser()
-        self.settings = read_stamp(folder)
-        if not (self.settings and (folder / MODEL_FILE).is_file()):
+        if not is_lite_folder(folder):
             raise InputError(f"{folder} is not the folder of a TFLite export")
-        try:
-            self._runner = Interpreter(str(folder / MODEL_FILE), num_threads=threads).get_signature_runner(SIGNATURE)
-        except ValueError as error:
-            raise InputError(f"{folder / MODEL_FILE} is damaged: {error}") from error
-        self._inputs, self._lock = list(self._runner.get_input_details()), threading.Lock()
-        self._signatures = RowAnswers(self._graph, LiteTokenizer(folder), self.settings).signatures()
+        self.settings = read_stamp(folder)
+        self._flatbuffer = Flatbuffer(folder / MODEL_FILE, threads, interpreters)
+        self._signatures = RowAnswers(LiteTokenizer(folder), self.settings).signatures()
+        unused = {"text_pair": not self.settings.get("pairs"), "segment_ids": not self._flatbuffer.reads_pairs}
+        self.blank_requests = {
+            signature: {
+                name: _BLANKS.get(name, np.array([b""], object))
+                for name in inspect.signature(function).parameters
+                if not unused.get(name)
+            }
+            for signature, function in self._signatures.items()
+        }
 
     def predict(self, x: Any) -> Arrays:
         columns = self._columns(x)
@@ -50,24 +63,27 @@ class LiteModel:
         return self.run(signature, as_request(columns))
 
     def run(self, signature: str, request: Mapping[str, np.ndarray]) -> Arrays:
-        """Call a signature that the SavedModel has. Rows go one at a time, so that none is padded."""
-        if not len(next(iter(request.values()))):
-            blank = {
-                name: np.full((1,) * v.ndim, b"" if v.dtype == object else 1, v.dtype) for name, v in request.items()
-            }
+        """Call a signature that the SavedModel has."""
+        blank = self.blank_requests[signature]
+        for name, values in request.items():
+            if values.ndim != blank[name].ndim or len(values) != len(next(iter(request.values()))):
+                raise InputError(f'"{name}" must have {blank[name].ndim} axes, and as many rows as the other inputs')
+        if not len(values):
             return {name: values[:0] for name, values in self.run(signature, blank).items()}
         rows = (dict(zip(request, values, strict=True)) for values in zip(*request.values(), strict=True))
-        answers = (self._signatures[signature](**row) for row in rows)
-        return joined([{name: _as_batch(answer[name]) for name in sorted(answer)} for answer in answers])
+        askers, answers = (self._signatures[signature](**row) for row in rows), list[Arrays]()
+        while some := list(itertools.islice(askers, _HELD_ROWS)):
+            answers += self._answers(some)
+        return joined(answers)
 
-    def _graph(self, token_ids: list[int], segment_ids: list[int]) -> Arrays:
-        given = {"token_ids": [token_ids], "segment_ids": [segment_ids], "length": [len(token_ids)]}
-        with self._lock:
-            outputs = self._runner(**{name: np.array(given[name], np.int32) for name in self._inputs})
-        outputs = {
-            name: values.astype(object) if values.dtype.kind == "S" else values for name, values in outputs.items()
-        }
-        return {name: values[0, ...] for name, values in to_numpy(outputs).items()}
+    def _answers(self, askers: list[Asking]) -> Iterator[Arrays]:
+        asked = list(map(next, askers))
+        outputs = iter(self._flatbuffer.run([tokens for each in asked for tokens in each]))
+        for asker, each in zip(askers, asked, strict=True):
+            try:
+                asker.send([next(outputs) for _ in each])
+            except StopIteration as done:
+                yield {name: _as_batch(done.value[name]) for name in sorted(done.value)}
 
     def _columns(self, x: Any) -> Columns:
         task = self.settings["task"]
@@ -79,6 +95,10 @@ class LiteModel:
         if len(columns["text"]):
             check_pairs(self.settings.get("pairs", False), columns)
         return columns
+
+
+def is_lite_folder(folder: Path) -> bool:
+    return (folder / MODEL_FILE).is_file() and (folder / FILE_NAME).is_file()
 
 
 def _as_batch(value: Any) -> np.ndarray:

@@ -9,6 +9,10 @@ import tokenizers
 from bert_tf.checkpoints.vocabulary import read_vocabulary
 from bert_tf.tokenization.limits import MAX_WORD_CHARACTERS
 
+_LONG_CHARACTERS = 10_000
+
+Tokens = tuple[list[int], list[int]]  # A row's token ids and segment ids.
+
 
 class Window(NamedTuple):
     pieces: range
@@ -20,7 +24,7 @@ class LiteTokenizer:
         vocabulary, config = read_vocabulary(folder)
         ids = {token: index for index, token in enumerate(vocabulary)}
         self.cls_id, self.sep_id, self.unk_id = ids[config.cls_token], ids[config.sep_token], ids[config.unk_token]
-        self.mask_token = config.mask_token
+        self.mask_token, self.size = config.mask_token, len(vocabulary)
         model = tokenizers.models.WordPiece(
             ids, unk_token=config.unk_token, max_input_chars_per_word=MAX_WORD_CHARACTERS
         )
@@ -34,10 +38,13 @@ class LiteTokenizer:
 
     def pieces(self, text: bytes) -> tokenizers.Encoding:
         """Without special tokens."""
-        return self._tokenizer.encode(text.decode(errors="replace"))
+        characters = text.decode(errors="replace")
+        if len(characters) < _LONG_CHARACTERS:
+            return self._tokenizer.encode(characters)
+        return self._tokenizer.encode_batch([characters])[0]  # Only this form lets a server's other threads run.
 
-    def row(self, *segments: list[int]) -> tuple[list[int], list[int]]:
-        """The token ids and segment ids of `[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`."""
+    def row(self, *segments: list[int]) -> Tokens:
+        """`[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`."""
         token_ids = [self.cls_id, *(token for ids in segments for token in (*ids, self.sep_id))]
         return token_ids, [int(column > len(segments[0]) + 1) for column in range(len(token_ids))]
 

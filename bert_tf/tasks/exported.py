@@ -8,16 +8,19 @@ import numpy as np
 
 from bert_tf.checkpoints.graph_model import GraphModel, list_versions
 from bert_tf.data.answers import Arrays, to_numpy
+from bert_tf.lite.model import MODEL_FILE
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.task import Task
 
+_FILES = ("saved_model.pb", MODEL_FILE)
+
 
 def find_export(path: Path) -> Path | None:
-    """Return `path` if it is a SavedModel, or its newest version if it is a base path."""
+    """Return `path` if it is an export, or its newest version if it is a base path."""
     if not path.is_dir() or (path / "config.json").is_file():
         return None
     candidates = [path, *reversed(list_versions(path).values())][:2]
-    return next((folder for folder in candidates if (folder / "saved_model.pb").is_file()), None)
+    return next((folder for folder in candidates if any((folder / name).is_file() for name in _FILES)), None)
 
 
 class ExportedModel(Answerer):

@@ -43,11 +43,11 @@ def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -
     Any model can be loaded with `task="embed"` or `task="features"`.
     """
     path = Path(name_or_folder).expanduser()
-    if (path / MODEL_FILE).is_file() or (path.name == MODEL_FILE and path.is_file()):
-        lite = LiteModel(path.parent if path.is_file() else path)
-        return ExportedModel(exported_task(name_or_folder, lite.settings, task, settings), lite.run)
-    if not (export := find_export(path)):
+    if not (export := find_export(path.parent if path.name == MODEL_FILE else path)):
         return load_trainable(name_or_folder, task, **settings)
+    if (export / MODEL_FILE).is_file():
+        lite = LiteModel(export)
+        return ExportedModel(exported_task(name_or_folder, lite.settings, task, settings), lite.run)
     if not (stored := read_stamp(export / EXTRA_ASSETS)):
         raise InputError(f"{export} is a SavedModel, but not one that bert-tf exported")
     check_cpu(export, stored)

@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from bert_tf.data.texts import strings
 from bert_tf.lite.tokens import truncated, windows
 from bert_tf.tokenization.windows import cut_windows
 from tests.export.plain_litert import assert_plain_interpreter_matches
-from tests.resources import SAMPLE, assert_same, bert_tf_command
+from tests.resources import SAMPLE, TEXTS, Server, assert_same, bert_tf_command
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,15 @@ def test_its_windows_are_the_graphs(count, room, share):
     assert list(windows(count, room, room // share)) == expected
 
 
+@settings(max_examples=20)
+@given(lengths=st.lists(st.integers(0, 140), min_size=1, max_size=12), copies=st.sampled_from([1, 25]))
+def test_a_rows_answer_does_not_depend_on_the_rows_around_it(lite, sample, lengths, copies):
+    words = " ".join(sample[0]).split()
+    texts = [" ".join(words[length : 2 * length]) for length in lengths]
+    alone = [lite.predict([text])["probabilities"][0] for text in texts]
+    np.testing.assert_allclose(lite.predict(texts * copies)["probabilities"], alone * copies, atol=1e-5)
+
+
 @pytest.mark.parametrize(("precision", "share", "tolerance"), [("float16", 0.52, 0.005), ("int8", 0.3, 0.05)])
 def test_a_lower_precision_is_smaller_and_measured(trained, sample, folder, tmp_path, precision, share, tolerance):
     small = trained.export(tmp_path, precision, *sample, format="tflite")
@@ -86,6 +98,31 @@ def test_the_commands_export_and_evaluate_a_folder(trained, trained_folder, samp
     assert json.loads(exported.stdout) == {"path": str(tmp_path / "lite")}
     scored = bert_tf_command("evaluate", "--model", tmp_path / "lite", "--data", SAMPLE)
     assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample))
+
+
+def test_a_served_folder_answers_concurrent_callers_and_refuses_faulty_rows(trained, sample, folder):
+    with Server(folder, tensorflow_intra_op_parallelism=1) as server:
+        for inputs, message in (
+            ({"token_ids": [[101, 30522]], "length": [2]}, "from 0 to 30521"),
+            ({"token_ids": [[101, -1]], "length": [2]}, "from 0 to 30521"),
+            ({"token_ids": [[101, 102]], "length": [3]}, "length from 1 to its width"),
+            ({"token_ids": [[101, 102]], "length": [2, 2]}, "as many rows"),
+            ({"token_ids": [101, 102], "length": [2, 2]}, "2 axes"),
+        ):
+            status, reply = server.predict(inputs=inputs, signature_name="from_ids")
+            assert status == 400 and message in reply["error"]
+        texts = [*sample[0], "far too long " * 5000]
+        with ThreadPoolExecutor(8) as callers:
+            replies = list(callers.map(lambda text: server.predict(instances=[text])[1]["predictions"][0], texts))
+    assert_same({name: [reply[name] for reply in replies] for name in replies[0]}, trained.predict(texts))
+
+
+def test_a_file_that_is_cut_short_is_refused_and_leaves_an_open_model_as_it_was(lite, folder, tmp_path):
+    opened = bert_tf.LiteModel(copy := shutil.copytree(folder, tmp_path / "copy"))
+    os.truncate(copy / "model.tflite", 2**20)
+    assert_same(opened.predict(TEXTS), lite.predict(TEXTS))
+    with pytest.raises(bert_tf.InputError, match="is damaged"):
+        bert_tf.LiteModel(copy)
 
 
 def test_a_folder_is_neither_overwritten_nor_misread(trained, trained_folder, folder):

@@ -19,6 +19,7 @@ from bert_tf.serving.servable import Servable
 from bert_tf.serving.settings import ServerSettings
 
 import bert_tf
+from bert_tf.checkpoints.graph_model import list_versions
 from bert_tf.cli.commands import TASK_NAMES
 from bert_tf.cli.served import served_model
 from bert_tf.data.texts import as_request, strings
@@ -84,8 +85,9 @@ def serve(tmp_path_factory):
     """One server, which takes each task's export as its next version."""
     base_path, servers = tmp_path_factory.mktemp("every"), []
 
-    def export(model):
-        folder = model.export(base_path)
+    def export(model, format="saved_model"):
+        version = str(max(list_versions(base_path), default=0) + 1)
+        folder = model.export(base_path / version if format == "tflite" else base_path, format=format)
         servers[:] = servers or [Server(base_path).__enter__()]
         wait_until(lambda: servers[0].rest(f"/v1/models/m/versions/{folder.name}/metadata")[0] == 200)
         return folder, servers[0]
@@ -125,11 +127,13 @@ def served(fitted, serve):
 
 
 def test_every_signature_obeys_tf_servings_batching_rules(fitted, served):
+    assert_merging_changes_no_answer(*fitted, Servable("m", 1, served[0], ServerSettings()))
+
+
+def assert_merging_changes_no_answer(model, case, servable):
     """The server's own merging pads with a request's first element, fills the batch up and cuts only axis 0."""
-    model, case = fitted
-    servable = Servable("m", 1, served[0], ServerSettings())
     rules = dataclasses.replace(read_batching(ROOT / "serving/deploy/batching.config"), allowed_batch_sizes=(16, 256))
-    requests = {name: [] for name in Client(served[1].url).signatures()}
+    requests = {name: [] for name in (*model.signatures(), "settings")}
     for x in (*([row] for row in case.hard), *model.task.samples(HARD[:2]), *model.task.samples(HARD[2:])):
         columns = model.task.columns(x)
         requests[model.task.signature(columns)].append(as_request(columns))
@@ -161,13 +165,35 @@ def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, served):
         assert exported.score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
 
 
-def test_its_tflite_export_answers_the_same_in_builtin_ops(fitted, tmp_path):
-    model, case = fitted
-    folder = model.export(tmp_path / "lite", format="tflite")
+@pytest.fixture(scope="module")
+def lite_served(fitted, served, serve):
+    """The TFLite export takes over from the SavedModel."""
+    return serve(fitted[0], "tflite")
+
+
+def test_its_tflite_export_is_served_like_its_saved_model(fitted, served, lite_served):
+    (model, case), (folder, server) = fitted, lite_served
+    for address in (server.url, server.grpc_url):
+        assert_same(served_model(address, None, {}).predict(case.hard), model.predict(case.hard))
+
+    saved, lite = (Servable("m", 1, path, ServerSettings()) for path in (served[0], folder))
+    assert_merging_changes_no_answer(model, case, lite)
+    assert Client(server.url).signatures().keys() == {*model.signatures(), "settings"}
+    for name, request in bert_tf.LiteModel(folder).blank_requests.items():
+        for side in ("inputs", "outputs"):
+            theirs, own = (getattr(each.signature(name, "predict"), side) for each in (saved, lite))
+            assert {key: own[key].dtype for key in own} == {key: theirs[key].dtype for key in theirs}
+        for counter in request.keys() & {"length", "choice_count"} if name != "from_ids" else ():
+            odd = {key: values.repeat(4, 0) for key, values in request.items()} | {counter: np.int32([-1, 0, 1, 5])}
+            assert_same(lite.run(name, odd), saved.run(name, odd))
+
+
+def test_its_tflite_export_answers_the_same_in_builtin_ops(fitted, lite_served):
+    (model, case), (folder, _) = fitted, lite_served
     assert_same(bert_tf.LiteModel(folder).predict(case.hard), model.predict(case.hard))
     assert_same(bert_tf.LiteModel(folder).predict([]), model.predict([]))
     if case.x:
-        assert bert_tf.load(folder).score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
+        assert bert_tf.load(folder.parent).score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
     assert_plain_interpreter_matches(model, folder)
 
 
