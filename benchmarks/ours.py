@@ -33,7 +33,7 @@ class Rest(Predictor):
 
 
 class Lite(Predictor):
-    sorted_batches = ()  # It runs one row at a time.
+    sorted_batches = ()  # It sorts by itself.
 
     def __init__(self, folder: Path) -> None:
         model = bert_tf.LiteModel(folder / "export")

@@ -150,12 +150,13 @@ class KerasHubLite(_Peer):
     def __init__(self, folder: Path) -> None:
         import keras
         import keras_hub
+        import tensorflow as tf
         from ai_edge_litert.interpreter import Interpreter
 
         backbone, head = keras_hub.models.BertBackbone.from_preset(str(folder / "model")), _head(folder)
         symbols = {name: keras.Input((128,), 1, "int32", name=name) for name in _KERAS_NAMES}
         model, file = keras.Model(symbols, backbone(symbols)["pooled_output"]), folder / f"{type(self).__name__}.tflite"
-        model.export(file, format="litert", optimizations=list(self.optimizations))
+        model.export(file, format="litert", optimizations=[tf.lite.Optimize[name] for name in self.optimizations])
         runner = Interpreter(str(file), num_threads=_CORES).get_signature_runner()
 
         def logits(inputs: Inputs) -> np.ndarray:

@@ -30,10 +30,11 @@ def plot_students(points: dict[str, dict[tuple[str, str], tuple[float, float]]],
         for model in dict.fromkeys(model for model, _ in measured):
             speeds, scores = zip(*(point for key, point in measured.items() if key[0] == model), strict=True)
             axes.plot(speeds, scores, "o", label=model)
-        for (_, runtime), point in measured.items():
-            axes.annotate(runtime, point, (0, 5), textcoords="offset points", fontsize=7, rotation=30)
-        axes.set(title=title, xlabel="Texts a second", xlim=0)
-        axes.margins(0.25)
+        for (model, runtime), point in measured.items():
+            if "peer" not in model:  # The peers lie too close together to name.
+                axes.annotate(runtime, point, (0, 6), textcoords="offset points", fontsize=8, ha="center")
+        axes.margins(0.12)
+        axes.set(title=title, xlabel="Texts a second", xlim=(0, axes.get_xlim()[1]))
     figure.axes[0].set_ylabel("Accuracy")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)

@@ -38,7 +38,7 @@ CASES = {
 
 _MODEL = flags.DEFINE_string("model", "google-bert/bert-base-uncased", "A BERT. One for SST-2 is also scored.")
 _CASES = flags.DEFINE_list("cases", list(CASES), "Which cases to run.")
-_PRECISIONS = flags.DEFINE_list("precisions", list(PEERS), "Which precisions to run.")
+_PRECISIONS = flags.DEFINE_list("precisions", [*PEERS, "tflite:int8"], "Which of our exports to run.")
 _WITHOUT = flags.DEFINE_list("without", [], "Peers to leave out.")
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds on each data set.")
 _PLOT = flags.DEFINE_string("plot", None, "A picture of the ratios to write.")
@@ -53,7 +53,7 @@ def print_accuracy(workers: dict[str, Worker], precision: str) -> None:
         print(f"{precision}, SST-2 dev accuracy: {name} {score:.4f}", flush=True)
 
 
-def main(_: list[str]) -> None:
+def main(_arguments: list[str]) -> None:
     start_quietly()
     data, table = Path(DATA.value), {}
     model = bert_tf.TextClassifier.from_pretrained(_MODEL.value, labels=["0", "1"], max_length=512)
@@ -62,8 +62,10 @@ def main(_: list[str]) -> None:
     calibration = texts.for_calibration(data / "glue/SST-2/train.tsv")
     with tempfile.TemporaryDirectory() as temporary:
         model.save_pretrained(Path(temporary, "model"))
-        for precision in _PRECISIONS.value:
-            model.export((folder := Path(temporary, precision)) / "export", precision, calibration, max_loss=1)
+        for kind in _PRECISIONS.value:
+            form, _, precision = kind.rpartition(":")
+            folder = Path(temporary, form, precision)
+            model.export(folder / "export", precision, calibration, max_loss=1, format=form or "saved_model")
             (folder / "calibration.json").write_text(json.dumps(calibration))
             (folder / "model").symlink_to(Path(temporary, "model"))
             with contextlib.ExitStack() as stack:
@@ -71,16 +73,16 @@ def main(_: list[str]) -> None:
                 homes += [(PEER_PYTHON.value, "peers", name) for name in PEERS[precision] if name not in _WITHOUT.value]
                 workers = {home[2]: stack.enter_context(Worker(*home, folder)) for home in homes}
                 for case in (CASES[name] for name in _CASES.value):
-                    print(end=f"{precision}, ")
+                    print(end=f"{kind}, ")
                     sets, is_exact = long if case.is_long else short, precision == "float32"
                     measured = run_case(case, sets, workers, _ROUNDS.value, FINALISTS[precision], is_exact)
-                    table[case.title, precision] = measured
+                    table[case.title, kind] = measured
                     if case.may_sort:
                         rows = [text for rows in short.values() for text in rows[: case.rows * _ROUNDS.value]]
                         flops = matrix_flops(model, rows) / sum(each.seconds for each in measured.values())
                         print(f"  {flops / peak_flops(precision):.0%} of the matrix products' ceiling", flush=True)
                 if is_trained and precision != "float32":  # In float32 the answers were found equal.
-                    print_accuracy(workers, precision)
+                    print_accuracy(workers, kind)
 
     print("\n| Work | Precision | Ours, a second | Fastest peer | Ratio | By data set |\n" + "| --- " * 6 + "|")
     ratios = {key: [min(each.ratios.values()) for each in measured.values()] for key, measured in table.items()}

@@ -25,11 +25,11 @@ TASKS = {
     "SST-2": ("sst2", "glue/SST-2/train.tsv", "glue/SST-2/dev.tsv"),
     "Banking77": ("banking77", "banking77/train.csv", "banking77/test.csv"),
 }
-# What follows the teacher's name in each model's run, and the precisions in which we serve it.
+# What follows the teacher's name in each model's run, and the exports of it that we serve.
 OURS = {
-    "Teacher": ("", ("bfloat16",)),
-    "Student": ("_student", ("float32", "bfloat16", "int8")),
-    "Without a teacher": ("_alone", ("bfloat16",)),
+    "Teacher": ("", ("tflite:int8",)),
+    "Student": ("_student", ("float32", "bfloat16", "tflite:int8")),
+    "Without a teacher": ("_alone", ("tflite:int8",)),
 }
 # The fastest in `make benchmark`.
 PEERS = {"float32": ("CTranslate2",), "bfloat16": ("OpenVino",), "int8": ("OpenVino", "OnnxRuntime", "CTranslate2")}
@@ -43,15 +43,14 @@ Key = tuple[str, str]  # The model, and what runs it.
 
 def start(teacher: Path, calibration: list[str], temporary: Path, stack: contextlib.ExitStack) -> dict[Key, Worker]:
     workers = {}
-    for name, (suffix, precisions) in OURS.items():
+    for name, (suffix, kinds) in OURS.items():
         model = bert_tf.load(f"{teacher}{suffix}")
-        for precision in precisions:
-            model.export((folder := temporary / name / precision) / "export", precision, calibration[::3], max_loss=1)
-            workers[name, precision] = stack.enter_context(Worker(sys.executable, "ours", "Rest", folder))
-    folder = temporary / "lite"
-    bert_tf.load(f"{teacher}_student").export(folder / "export", "int8", calibration, max_loss=1, format="tflite")
-    print(f"The student's TFLite file has {(folder / 'export/model.tflite').stat().st_size / 1e6:.1f} MB.")
-    workers["Student", "TFLite int8"] = stack.enter_context(Worker(sys.executable, "ours", "Lite", folder))
+        for kind in kinds:
+            (form, _, precision), folder = kind.rpartition(":"), temporary / name / kind
+            model.export(folder / "export", precision, calibration[::10], max_loss=1, format=form or "saved_model")
+            for file in folder.glob("export/*.tflite"):
+                print(f"  {name}: the TFLite file has {file.stat().st_size / 1e6:.1f} MB")
+            workers[name, kind] = stack.enter_context(Worker(sys.executable, "ours", "Rest", folder))
     for precision, names in PEERS.items():
         (folder := temporary / precision).mkdir()
         (folder / "calibration.json").write_text(json.dumps(calibration))
@@ -71,8 +70,9 @@ def measure(run: str, calibrating: str, scoring: str) -> dict[Key, tuple[float, 
     parts = [batches[len(batches) * n // ROUNDS : len(batches) * (n + 1) // ROUNDS] for n in range(ROUNDS)]
     with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         workers = start(teacher, calibration, Path(temporary), stack)
+        trial = Case("Trial", ROWS, 4).job(texts.column(Path(DATA.value, calibrating))[::50], 0, trial=True)
         for worker in workers.values():
-            worker.run(Case("Trial", ROWS, 4).job(texts.column(Path(DATA.value, calibrating))[::50], 0, trial=True))
+            worker.run(trial)
         results = alternate(workers, [{"batches": part, "may_sort": False, "trial": False} for part in parts])
 
     labels = [names.index(example.label) for example in examples]
