@@ -9,7 +9,8 @@ from places import DATA, MODELS
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 CALIBRATING_ROWS = 96
 # A run of accuracy.py, the file that calibrates, the file that scores, its metric, and the most rows to score.
@@ -25,7 +26,7 @@ _EXPORTS = flags.DEFINE_list("exports", ["saved_model:bfloat16", "saved_model:in
 
 
 def sample(model: object, file: str, labelled: bool, count: int) -> tuple[list, list]:
-    examples = list(model.task.read(Source(Path(DATA.value) / file), labelled))
+    examples = list(read_examples(model.task.name, Source(Path(DATA.value) / file), labelled))
     examples = random.Random(0).sample(examples, min(count, len(examples)))
     return [example.texts for example in examples], [example.label for example in examples]
 

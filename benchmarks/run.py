@@ -18,8 +18,8 @@ from worker import Worker
 import bert_tf
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 FINALISTS = {"float32": 2, "bfloat16": 2, "int8": 3}  # The int8 peers are too close for a trial to rank.
 
@@ -46,7 +46,7 @@ flags.register_validator("cases", lambda names: set(names) <= set(CASES), f"choo
 
 
 def print_accuracy(workers: dict[str, Worker], precision: str) -> None:
-    examples = list(read_examples(Source(Path(DATA.value) / "glue/SST-2/dev.tsv")))
+    examples = list(read_examples("classify", Source(Path(DATA.value) / "glue/SST-2/dev.tsv")))
     request = {"batches": [[example.texts[0] for example in examples]], "may_sort": True, "trial": False}
     for name, worker in workers.items():
         score = accuracy([worker.run(request)], [int(example.label) for example in examples])

@@ -20,8 +20,8 @@ from servers import PATH, Callers, RefusedError, Server, grpc_stub
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert-base-uncased"}
 CLIENTS, ROUND_SENTENCES, OVERLOAD_SECONDS = 32, 320, 20
@@ -149,7 +149,9 @@ async def measure(size: str, folder: Path, sentences: list[str]) -> None:
 
 def main(_: list[str]) -> None:
     start_quietly()
-    sentences = [example.texts[0] for example in read_examples(Source(Path(DATA.value, "glue/SST-2/dev.tsv")))]
+    sentences = [
+        example.texts[0] for example in read_examples("classify", Source(Path(DATA.value, "glue/SST-2/dev.tsv")))
+    ]
     with tempfile.TemporaryDirectory() as temporary:
         for size in sorted({"tiny" if case == "overhead" else "base" for case in _CASES.value}, reverse=True):
             asyncio.run(measure(size, Path(temporary), sentences))

@@ -18,8 +18,8 @@ from servers import PATH, Callers, RefusedError, Server
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 CLIENTS, VERSIONS = 64, 4
 MALFORMED = [b"{", b'{"instances": [1]}', b"[" * 5000, b'{"instances": [["a"], "b"]}', b"\xff\xfe", b"{}"]
@@ -32,7 +32,7 @@ _MODEL = flags.DEFINE_string("model", "google/bert_uncased_L-2_H-128_A-2", "The 
 class Soak:
     def __init__(self, folder: Path) -> None:
         sample = Path(__file__).resolve().parents[1] / "demo" / "support_messages.csv"
-        words = " ".join(example.texts[0] for example in read_examples(Source(sample))).split()
+        words = " ".join(example.texts[0] for example in read_examples("classify", Source(sample))).split()
         draw = random.Random(0)
         self.texts = [" ".join(draw.choices(words, k=int(600 ** draw.random() ** 2))) for _ in range(500)]
         self.folder, self.expected, self.counts = folder, {}, collections.Counter()

@@ -16,8 +16,8 @@ from worker import Worker, alternate
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 ROWS, ROUNDS = 32, 5
 # A teacher's run in accuracy.py, the file that calibrates, and the file that is timed and scored.
@@ -64,7 +64,7 @@ def start(teacher: Path, calibration: list[str], temporary: Path, stack: context
 def measure(run: str, calibrating: str, scoring: str) -> dict[Key, tuple[float, float]]:
     """The rounds cover the file once, so the answers that are timed are the ones that are scored."""
     teacher, calibration = Path(MODELS.value, run), texts.for_calibration(Path(DATA.value, calibrating))
-    examples = list(read_examples(Source(Path(DATA.value, scoring))))
+    examples = list(read_examples("classify", Source(Path(DATA.value, scoring))))
     names = json.loads((teacher / "bert_tf.json").read_text())["labels"]
     batches = [[each.texts[0] for each in examples[first : first + ROWS]] for first in range(0, len(examples), ROWS)]
     parts = [batches[len(batches) * n // ROUNDS : len(batches) * (n + 1) // ROUNDS] for n in range(ROUNDS)]

@@ -17,8 +17,8 @@ from worker import Worker
 import bert_tf
 from bert_tf.cli.commands import TASK_NAMES
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 # A file, and the texts in a round: about 2,000 tokens of them.
 INPUTS = {"short": ("sms_spam/spam.csv", 72), "long": ("imdb/imdb_small.csv", 8)}
@@ -96,7 +96,7 @@ def main(_: list[str]) -> None:
                 Worker(PEER_PYTHON.value, "task_peer", "Transformers", folder) as peer,
             ):
                 for name, (file, size) in INPUTS.items():
-                    texts = [row.texts[0] for row in read_examples(Source(Path(DATA.value) / file))]
+                    texts = [row.texts[0] for row in read_examples("classify", Source(Path(DATA.value) / file))]
                     batches = [rows_for(task, texts[at * size : (at + 1) * size]) for at in range(_ROUNDS.value + 1)]
                     ratios, batch_size = in_python(task, batches, [ours, peer])
                     commands = as_commands(folder, [row for batch in batches for row in batch], batch_size)

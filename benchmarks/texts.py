@@ -3,14 +3,12 @@
 import random
 from pathlib import Path
 
-from bert_tf.data.conll import read_tagged
-from bert_tf.data.examples import read_examples
-from bert_tf.data.questions import read_questions
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 
 def column(file: Path) -> list[str]:
-    return [example.texts[0] for example in read_examples(Source(file))]
+    return [example.texts[0] for example in read_examples("classify", Source(file))]
 
 
 def for_calibration(file: Path) -> list[str]:
@@ -19,7 +17,7 @@ def for_calibration(file: Path) -> list[str]:
 
 
 def sentences(data: Path) -> dict[str, list[str]]:
-    news = read_tagged(Source(data / "conll2003/eng.testb"), True)
+    news = read_examples("tag", Source(data / "conll2003/eng.testb"), True)
     return {
         "Banking77": column(data / "banking77/test.csv"),
         "SMS": column(data / "sms_spam/spam.csv"),
@@ -29,7 +27,7 @@ def sentences(data: Path) -> dict[str, list[str]]:
 
 def passages(data: Path, tokenizer: object, shortest: int = 100) -> dict[str, list[str]]:
     """Of up to 512 tokens."""
-    questions = read_questions(Source(data / "squad/dev-v1.1.json"), True)
+    questions = read_examples("qa", Source(data / "squad/dev-v1.1.json"), True)
     found = {
         "IMDB": column(data / "imdb/imdb_small.csv"),
         "SQuAD": list(dict.fromkeys(example.texts[1] for example in questions)),

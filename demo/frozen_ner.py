@@ -10,9 +10,9 @@ from absl import app, flags
 
 import bert_tf
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.conll import read_tagged
-from bert_tf.data.sources import Source
-from bert_tf.data.tags import find_entities
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
+from bert_tf.readers.tags import find_entities
 
 _TRAIN = flags.DEFINE_string("train", None, "A CoNLL file to train on.", required=True)
 _DEV = flags.DEFINE_string("dev", None, "A CoNLL file to score.", required=True)
@@ -28,7 +28,9 @@ def main(_: list[str]) -> None:
 
     keras.utils.set_random_seed(0)
     extractor = bert_tf.FeatureExtractor.from_pretrained(_MODEL.value, layers=_LAYERS.value)
-    train, dev = (sorted(read_tagged(Source(flag.value)), key=lambda row: len(row.texts)) for flag in (_TRAIN, _DEV))
+    train, dev = (
+        sorted(read_examples("tag", Source(flag.value)), key=lambda row: len(row.texts)) for flag in (_TRAIN, _DEV)
+    )
     labels = sorted({tag for row in train + dev for tag in row.label})
 
     def batches(rows: list) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -15,8 +15,8 @@ from absl import app, flags
 
 from bert_tf import InputError
 from bert_tf.cli.startup import start_quietly
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 
 SAMPLE = Path(__file__).with_name("support_messages.csv")
 NEW_MESSAGES = ["You took the money twice!", "Still waiting for the courier.", "It won't let me sign in."]
@@ -81,7 +81,7 @@ def main(_: list[str]) -> None:
     start_quietly()
     train = _TRAIN.value or SAMPLE
     try:
-        rows = [example.texts for example in read_examples(Source(train))]
+        rows = [example.texts for example in read_examples("classify", Source(train))]
     except InputError as error:
         sys.exit(f"{error}\n(The demo takes no flags for the file. `bert-tf finetune` does: see docs/cli.md.)")
     # Three epochs, but enough steps for a small file to learn and few enough for a large one to stay a demo.

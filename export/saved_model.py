@@ -6,6 +6,7 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
+from bert_tf import formats
 from bert_tf.checkpoints.graph_model import (
     DEFAULT_SIGNATURE,
     EXTRA_ASSETS,
@@ -13,7 +14,6 @@ from bert_tf.checkpoints.graph_model import (
     WARMUP_FILE,
     list_versions,
 )
-from bert_tf.checkpoints.versions import write_stamp
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
@@ -49,7 +49,7 @@ def export_saved_model(
                 "cpu_features": _cpu_features(precision),
                 "measured": data.measure(ExportedModel.in_process(model.task, staged), max_loss),
             }
-        write_stamp(staged / EXTRA_ASSETS, settings)
+        formats.SAVED_MODEL.write(staged, settings)
         return _publish(staged, base_path)
 
 

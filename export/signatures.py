@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from bert_tf.checkpoints.versions import stamped
+from bert_tf import formats
 from bert_tf.data.answers import Arrays
 from bert_tf.data.texts import as_request, strings
 from bert_tf.tasks.task import Answers
@@ -43,6 +43,6 @@ def short_requests(model: TaskModel) -> list[Arrays]:
 def settings_signature(settings: dict[str, Any]) -> Signature:
     """A client cannot read the export's files. The input is there because batching needs rows."""
     return Signature(
-        lambda text: {"settings": tf.fill(tf.shape(text), json.dumps(stamped(settings)))},
+        lambda text: {"settings": tf.fill(tf.shape(text), json.dumps(formats.SAVED_MODEL.stamped(settings)))},
         [{"text": strings([""], "text")}],
     )

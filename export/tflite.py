@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from bert_tf.checkpoints.versions import write_stamp
+from bert_tf import formats
 from bert_tf.checkpoints.vocabulary import write_vocabulary
 from bert_tf.data.answers import Arrays
 from bert_tf.data.batching import Features, without_length_groups
@@ -37,11 +37,13 @@ def export_tflite(model: TaskModel, folder: Path, precision: str, data: Yardstic
     with staging_folder(beside=folder.resolve().parent) as staged:
         _convert(model, entry_points[SIGNATURE].samples[0], precision, staged)
         write_vocabulary(staged, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
-        write_stamp(staged, settings)
+        formats.TFLITE.write(staged, settings)
         export = LiteModel(staged)
         compare_with_keras(export.run, entry_points, is_exact=data is None)
         if data:
-            write_stamp(staged, settings | {"measured": data.measure(ExportedModel(model.task, export.run), max_loss)})
+            formats.TFLITE.write(
+                staged, settings | {"measured": data.measure(ExportedModel(model.task, export.run), max_loss)}
+            )
         staged.rename(folder.resolve())
     return folder
 

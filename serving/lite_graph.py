@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2
 
+from bert_tf import formats
 from bert_tf.checkpoints.graph_model import SETTINGS_SIGNATURE
-from bert_tf.checkpoints.versions import stamped
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import InputError
 from bert_tf.hardware import CPUS
@@ -36,7 +36,7 @@ class LiteGraph:
 
     def run(self, signature: str, inputs: Arrays) -> Arrays:
         if signature == SETTINGS_SIGNATURE:
-            settings = json.dumps(stamped(self._model.settings)).encode()
+            settings = json.dumps(formats.SAVED_MODEL.stamped(self._model.settings)).encode()
             return {"settings": np.full(inputs["text"].shape, settings, object)}
         try:
             outputs = self._model.run(signature, inputs)

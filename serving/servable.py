@@ -6,8 +6,8 @@ import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2
 
-from bert_tf.checkpoints.graph_model import CALLERS_THREAD, DEFAULT_SIGNATURE, EXTRA_ASSETS, GraphModel
-from bert_tf.checkpoints.versions import read_stamp
+from bert_tf import formats
+from bert_tf.checkpoints.graph_model import CALLERS_THREAD, DEFAULT_SIGNATURE, GraphModel
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import listing
 from bert_tf.hardware import check_cpu
@@ -28,7 +28,7 @@ class Servable:
         self.name, self.version, self.folder, self.settings = name, version, folder, settings
         is_lite = is_lite_folder(folder)
         # The stamp promises that rows are independent, and that a width output tells how much of a row is real.
-        self._is_stamped = bool(stamp := read_stamp(folder if is_lite else folder / EXTRA_ASSETS))
+        self._is_stamped = bool(stamp := (formats.TFLITE if is_lite else formats.SAVED_MODEL).read(folder))
         check_cpu(folder, stamp)
         self.batching, threads = self._batching(), settings.tensorflow_intra_op_parallelism
         between_ops = settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self._is_stamped else 0)

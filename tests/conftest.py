@@ -4,9 +4,9 @@ import hypothesis
 import pytest
 
 import bert_tf
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
 from bert_tf.pretraining.prepared import PreparedCorpus
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 from tests.resources import SAMPLE, TINY
 
 # Tests of strategies need several devices, which can only be asked for before TensorFlow starts.
@@ -22,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def sample():
     """The demo's texts and labels, sorted by label."""
-    examples = sorted(read_examples(Source(SAMPLE)), key=lambda example: example.label)
+    examples = sorted(read_examples("classify", Source(SAMPLE)), key=lambda example: example.label)
     return [example.texts[0] for example in examples], [example.label for example in examples]
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from bert_tf import formats
 from bert_tf.checkpoints import names
-from bert_tf.checkpoints.hub import locate, read_json
+from bert_tf.checkpoints.hub import locate
 from bert_tf.checkpoints.tensors import Tensors, open_safetensors, open_tensors
-from bert_tf.checkpoints.versions import read_stamp
 from bert_tf.errors import InputError
+from bert_tf.formats import read_json
 from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.lora import SCALE
 
@@ -55,7 +56,7 @@ def describe_adapter(
 
 def open_adapted(folder: Path) -> Tensors:
     config = read_json(folder / CONFIG_FILE)
-    if not (expected := read_stamp(folder).get("base_fingerprint")):
+    if not (expected := formats.ADAPTER.read(folder).get("base_fingerprint")):
         raise InputError(f"{folder} is an adapter that bert-tf did not write; merge it into its base with PEFT first")
     try:
         tensors = open_tensors(locate(base := config["base_model_name_or_path"]))

@@ -1,7 +1,7 @@
 """What a checkpoint was trained to do."""
 
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.data.labels import label_name
+from bert_tf.readers.cells import label_name
 
 # The end of a transformers class name, and the task.
 _ARCHITECTURES = {

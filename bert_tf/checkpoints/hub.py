@@ -1,8 +1,6 @@
 """Finds a model's files: a local folder, or a download from the Hugging Face Hub."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -40,21 +38,3 @@ def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
         raise InputError(
             f"{name_or_folder} is not a folder, and the Hugging Face Hub gave no such model ({reason})"
         ) from error
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    """Read one of a model's JSON files; an absent file is empty."""
-    if not path.is_file():
-        return kind()
-    try:
-        values = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(values, kind):
-        raise InputError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
-    return values
-
-
-def write_json(path: Path, values: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

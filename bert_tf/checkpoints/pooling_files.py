@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from bert_tf.checkpoints.hub import read_json
 from bert_tf.errors import InputError, listing
+from bert_tf.formats import read_json
 
 POOLINGS = {
     "mean": "pooling_mode_mean_tokens",

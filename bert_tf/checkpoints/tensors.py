@@ -10,8 +10,8 @@ import safetensors
 import tensorflow as tf
 
 from bert_tf.checkpoints import names
-from bert_tf.checkpoints.hub import read_json
 from bert_tf.errors import InputError
+from bert_tf.formats import read_json
 
 Tensors = dict[str, Callable[[], np.ndarray]]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bert_tf.checkpoints.hub import read_json, write_json
 from bert_tf.errors import InputError, listing
+from bert_tf.formats import read_json, write_json
 from bert_tf.settings import fill_settings
 
 _TOKENIZER_CLASSES = {"bert": "BertTokenizer", "distilbert": "DistilBertTokenizer"}

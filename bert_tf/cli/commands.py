@@ -7,10 +7,10 @@ from typing import Any
 
 from absl import flags
 
-from bert_tf.data.column_names import key
-from bert_tf.data.glue import GLUE
 from bert_tf.modeling.config import BertConfig
 from bert_tf.pretraining.recipe import MASK_UNITS, OBJECTIVES, SENTENCE_TASKS
+from bert_tf.readers.column_names import key
+from bert_tf.readers.glue import GLUE
 from bert_tf.serving.settings import ServerSettings
 from bert_tf.training.recipe import OPTIMIZERS, PRECISIONS, STRATEGIES, Recipe
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from absl import flags
 
 from bert_tf import storage
-from bert_tf.data.corpus import RawCorpus
 from bert_tf.errors import InputError
 from bert_tf.pretraining.preparation import learn_vocabulary
 from bert_tf.pretraining.prepared import VOCABULARY_FILES, is_prepared
+from bert_tf.readers.corpus import RawCorpus
 from bert_tf.tokenization.tokenizer import Tokenizer
 
 

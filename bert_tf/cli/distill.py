@@ -14,11 +14,12 @@ from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import one_source, read_labelled, read_maybe_labelled, task_name
 from bert_tf.cli.outputs import check_out, clear_checkpoints
 from bert_tf.cli.recipes import fit_options, typed_recipe
-from bert_tf.data.sources import Source
 from bert_tf.data.texts import Columns, row_count
 from bert_tf.distillation.lesson import Weights
 from bert_tf.distillation.students import student_for
 from bert_tf.distillation.teaching import check_teacher, distill
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 from bert_tf.tasks.loading import load_trainable
 from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.epochs import EpochScores, check_metric
@@ -45,7 +46,7 @@ def run(values: flags.FlagValues) -> None:
         source = one_source(values.unlabelled, "*", values, teacher.task)
         if source.suffix == ".txt":  # The column flags are for the other files.
             source = Source(source.path, source.encoding, document_context=source.document_context)
-        unlabelled = [example.texts for example in teacher.task.read(source, False)]
+        unlabelled = [example.texts for example in read_examples(teacher.task.name, source, False)]
 
     scores = EpochScores(lambda: student.validate(dev) if dev else {}, recipe.keep_best)
     logging.info("Training on %d examples.", len(x) + len(unlabelled or []))

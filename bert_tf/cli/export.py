@@ -5,11 +5,10 @@ from pathlib import Path
 
 from absl import flags
 
-from bert_tf.checkpoints.graph_model import EXTRA_ASSETS
-from bert_tf.checkpoints.versions import read_stamp
+from bert_tf import formats
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import one_source, read_maybe_labelled, task_name
-from bert_tf.data.glue import GLUE
+from bert_tf.readers.glue import GLUE
 from bert_tf.tasks.loading import load_trainable
 
 
@@ -21,7 +20,7 @@ def run(values: flags.FlagValues) -> None:
     )
     folder = model.export(Path(values.out), values.precision, x, y, values.max_loss, values.format)
     is_versioned = values.format == "saved_model"
-    stored = read_stamp(folder / EXTRA_ASSETS if is_versioned else folder)
+    stored = (formats.SAVED_MODEL if is_versioned else formats.TFLITE).read(folder)
     result = {"path": str(folder)} | ({"version": int(folder.name)} if is_versioned else {})
     if "measured" in stored:
         result |= {name: stored[name] for name in ("precision", "cpu_features", "measured") if name in stored}

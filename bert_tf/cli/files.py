@@ -11,10 +11,11 @@ from absl import flags, logging
 
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.served import served_model
-from bert_tf.data.glue import GLUE
 from bert_tf.data.labelled import Labelled
-from bert_tf.data.sources import Example, Source
 from bert_tf.errors import InputError, RowError
+from bert_tf.readers.glue import GLUE
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Example, Source
 from bert_tf.serving.addresses import is_address
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.loading import load
@@ -71,7 +72,7 @@ def one_source(path: str, pattern: str, values: flags.FlagValues, task: Task | N
 
 
 def read_labelled(source: Source, task_type: type[Task]) -> LabelledFile:
-    return _whole(source, list(task_type.read(source, True)))
+    return _whole(source, list(read_examples(task_type.name, source, True)))
 
 
 def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], list[Any] | None]:
@@ -79,7 +80,7 @@ def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], lis
     task, problem = model.task, None
     if task.metrics and (source.suffix != ".txt" or task.name == "tag" or source.label_column):
         try:  # The first row decides, so that a fault further down is reported as one.
-            first = list(itertools.islice(examples := iter(task.read(source, True)), 1))
+            first = list(itertools.islice(examples := iter(read_examples(task.name, source, True)), 1))
             task.labelled_columns([example.texts for example in first])
         except InputError as error:
             if source.label_column:
@@ -89,7 +90,7 @@ def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], lis
             file = _whole(source, [*first, *examples])
             file.checked_by(model)
             return file.texts, file.labels
-    texts = [example.texts for example in task.read(source, False)]
+    texts = [example.texts for example in read_examples(task.name, source, False)]
     if problem:
         logging.warning("The file is taken to have no labels: %s", problem)
     return texts, None

@@ -16,10 +16,10 @@ from bert_tf.cli.files import LabelledFile, one_source, read_labelled, sources, 
 from bert_tf.cli.head_labels import head_labels
 from bert_tf.cli.outputs import check_out, clear_checkpoints
 from bert_tf.cli.recipes import fit_options, typed_recipe
-from bert_tf.data.detection import detect_task
-from bert_tf.data.glue import GLUE
-from bert_tf.data.sources import Source
 from bert_tf.errors import InputError, listing
+from bert_tf.readers.glue import GLUE
+from bert_tf.readers.layouts import detect_task
+from bert_tf.readers.sources import Source
 from bert_tf.tasks.label_model import LabelModel
 from bert_tf.tasks.loading import TASKS
 from bert_tf.tasks.pooled import TextModel

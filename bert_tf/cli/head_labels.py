@@ -7,8 +7,8 @@ from absl import logging
 
 from bert_tf.cli.files import LabelledFile
 from bert_tf.data.labels import discover_labels, label_ids
-from bert_tf.data.tags import OUTSIDE, is_prefixed, parse_tag, retag
 from bert_tf.errors import InputError, listing
+from bert_tf.readers.tags import OUTSIDE, is_prefixed, parse_tag, retag
 
 
 def head_labels(task: str, train: LabelledFile, stored: list[str]) -> list[str]:

@@ -12,11 +12,12 @@ import tqdm
 from absl import flags, logging
 
 from bert_tf.cli.files import load_model, naming_lines, one_source
-from bert_tf.data.glue import GLUE, STSB_RANGE, GlueTask
 from bert_tf.data.labels import label_ids
-from bert_tf.data.sources import Source
 from bert_tf.data.texts import PREDICT_BATCH_SIZE
 from bert_tf.errors import InputError, RowError, listing
+from bert_tf.readers.glue import GLUE, STSB_RANGE, GlueTask
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 from bert_tf.storage import writing
 from bert_tf.tasks.answering import Answerer, warn_of_truncation
 
@@ -37,7 +38,7 @@ def run(values: flags.FlagValues) -> None:
 
 def _answers(model: Answerer, source: Source) -> Iterator[Row]:
     """Holds one batch of rows at a time."""
-    examples = iter(tqdm.tqdm(model.task.read(source, False), unit=" rows", leave=False, disable=None))
+    examples = iter(tqdm.tqdm(read_examples(model.task.name, source, False), unit=" rows", leave=False, disable=None))
     total = truncated = 0
     while batch := list(itertools.islice(examples, PREDICT_BATCH_SIZE)):
         with naming_lines(source, batch):

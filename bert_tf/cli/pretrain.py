@@ -11,12 +11,12 @@ from bert_tf import storage
 from bert_tf.cli.commands import typed_flags
 from bert_tf.cli.corpora import raw_corpus, stored_tokenizer, tokenizer_for
 from bert_tf.cli.outputs import CHECKPOINTS, LOGS, check_out, clear_checkpoints
-from bert_tf.data.corpus import RawCorpus
 from bert_tf.errors import InputError
 from bert_tf.pretraining.preparation import prepare
 from bert_tf.pretraining.prepared import PreparedCorpus, digest, is_prepared
 from bert_tf.pretraining.pretrainer import Pretrainer
 from bert_tf.pretraining.recipe import PretrainingRecipe, resolved
+from bert_tf.readers.corpus import RawCorpus
 from bert_tf.training.strategies import chief_first, create_strategy, is_chief
 
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from bert_tf import formats
 from bert_tf.checkpoints.graph_model import SETTINGS_SIGNATURE
-from bert_tf.checkpoints.versions import unstamped
 from bert_tf.errors import InputError
 from bert_tf.serving.client import Client
 from bert_tf.tasks.exported import ExportedModel
@@ -18,7 +18,7 @@ def served_model(address: str, task: str | None, settings: dict[str, Any]) -> Ex
         raise InputError(
             f'{address} has no "{SETTINGS_SIGNATURE}" signature to tell its task; export it with this bert-tf'
         )
-    stored = unstamped(json.loads(client.predict([""], SETTINGS_SIGNATURE)["settings"][0]), address)
+    stored = formats.SAVED_MODEL.unstamped(json.loads(client.predict([""], SETTINGS_SIGNATURE)["settings"][0]), address)
     return ExportedModel(
         exported_task(address, stored, task, settings), lambda signature, request: client.predict(request, signature)
     )

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from bert_tf.data.answers import Arrays
-from bert_tf.data.tags import find_entities
 from bert_tf.errors import InputError
 from bert_tf.lite.tokens import LiteTokenizer, Tokens, truncated, windows
+from bert_tf.readers.tags import find_entities
 from bert_tf.tokenization.limits import EXCLUDED, MAX_OVERLAP, MAX_QUESTION_TOKENS, MAX_READ_BYTES
 
 Asking = Generator[list[Tokens], list[Arrays], Any]  # The outputs that it is sent have no batch axis.

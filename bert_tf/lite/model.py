@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bert_tf.checkpoints.versions import FILE_NAME, read_stamp
+from bert_tf import formats
 from bert_tf.data.answers import Arrays, joined
 from bert_tf.data.texts import (
     Columns,
@@ -44,7 +44,7 @@ class LiteModel:
         folder = Path(folder).expanduser()
         if not is_lite_folder(folder):
             raise InputError(f"{folder} is not the folder of a TFLite export")
-        self.settings = read_stamp(folder)
+        self.settings = formats.TFLITE.read(folder)
         self._flatbuffer = Flatbuffer(folder / MODEL_FILE, threads, interpreters)
         self._signatures = RowAnswers(LiteTokenizer(folder), self.settings).signatures()
         unused = {"text_pair": not self.settings.get("pairs"), "segment_ids": not self._flatbuffer.reads_pairs}
@@ -98,7 +98,7 @@ class LiteModel:
 
 
 def is_lite_folder(folder: Path) -> bool:
-    return (folder / MODEL_FILE).is_file() and (folder / FILE_NAME).is_file()
+    return (folder / MODEL_FILE).is_file() and (folder / formats.TFLITE.stamp).is_file()
 
 
 def _as_batch(value: Any) -> np.ndarray:

@@ -17,17 +17,16 @@ import tensorflow as tf
 import tqdm
 from absl import logging
 
-from bert_tf import storage
-from bert_tf.checkpoints.hub import write_json
-from bert_tf.checkpoints.versions import write_stamp
+from bert_tf import formats, storage
 from bert_tf.checkpoints.vocabulary import write_vocabulary
-from bert_tf.data.corpus import Paths, RawCorpus
 from bert_tf.errors import InputError
+from bert_tf.formats import write_json
 from bert_tf.modeling.config import BertConfig
 from bert_tf.pretraining import prepared
 from bert_tf.pretraining.prepared import STAMP, PreparedCorpus, Shard
 from bert_tf.pretraining.sentences import split_sentences
 from bert_tf.pretraining.shards import Text, read_shard, write_shard
+from bert_tf.readers.corpus import Paths, RawCorpus
 from bert_tf.tokenization.learning import learn_tokenizer
 from bert_tf.tokenization.tokenizer import Tokenizer
 
@@ -110,7 +109,7 @@ def _claim(folder: str | Path, corpus: RawCorpus, tokenizer: Tokenizer, parts: i
             raise InputError(f"{folder} holds another vocabulary; give another folder")
     with storage.published(folder, STAMP) as local:
         write_vocabulary(local, tokenizer.vocabulary, tokenizer.config)
-        write_stamp(local, stamp, STAMP)
+        formats.CORPUS.write(local, stamp)
 
 
 @dataclasses.dataclass

@@ -6,13 +6,12 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bert_tf import storage
-from bert_tf.checkpoints.hub import read_json
-from bert_tf.checkpoints.versions import read_stamp
+from bert_tf import formats, storage
 from bert_tf.errors import InputError, listing
+from bert_tf.formats import read_json
 from bert_tf.tokenization.tokenizer import Tokenizer
 
-STAMP = "corpus.json"
+STAMP = formats.CORPUS.stamp
 VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
 
 
@@ -58,7 +57,7 @@ def is_prepared(path: str | Path) -> bool:
 
 def read_corpus_stamp(folder: str | Path) -> dict[str, Any]:
     with storage.fetched(folder, [STAMP]) as local:
-        return read_stamp(local, STAMP)
+        return formats.CORPUS.read(local)
 
 
 def part_file(part: int) -> str:

@@ -12,7 +12,8 @@ from absl import logging
 from bert_tf.checkpoints import names
 from bert_tf.checkpoints.config_file import format_config
 from bert_tf.checkpoints.encoder import BertEncoder
-from bert_tf.checkpoints.folder import Checkpoint, stored_tensors, write_folder
+from bert_tf.checkpoints.folder import Checkpoint
+from bert_tf.checkpoints.saving import stored_tensors, write_folder
 from bert_tf.data.batching import IGNORED, Features, own_errors
 from bert_tf.errors import InputError, listing
 from bert_tf.modeling.config import BertConfig

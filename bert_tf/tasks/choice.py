@@ -13,11 +13,10 @@ from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Weights
 from bert_tf.data import ragged
 from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
-from bert_tf.data.choices import read_choices
-from bert_tf.data.labels import label_name
 from bert_tf.data.texts import Columns, choice_columns
 from bert_tf.errors import RowError
 from bert_tf.modeling.dropout import Dropout
+from bert_tf.readers.cells import label_name
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.pooled import PooledModel
 from bert_tf.tasks.reports import Mistake, Report
@@ -36,7 +35,6 @@ class Choosing(Task):
     listed = ("probabilities",)
     streams = False
     reads_pairs = True
-    read = staticmethod(read_choices)
 
     def columns(self, x: Any) -> Columns:
         return choice_columns(x)

@@ -10,7 +10,6 @@ import tensorflow as tf
 from absl import logging
 
 from bert_tf.data.batching import Features, in_length_groups
-from bert_tf.data.examples import read_examples
 from bert_tf.data.labels import label_ids
 from bert_tf.data.texts import Columns
 from bert_tf.errors import InputError, RowError
@@ -30,7 +29,6 @@ class Classification(TextTask):
     name = "classify"
     metrics = ("accuracy", "f1", "matthews")
     has_classes = True
-    read = staticmethod(read_examples)
 
     labels: list[str]
 

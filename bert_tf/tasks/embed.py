@@ -11,11 +11,10 @@ import tensorflow as tf
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.pooling_files import POOLINGS, describe_pooling, read_pooling
 from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups, mapped
-from bert_tf.data.cells import parse_numbers
-from bert_tf.data.examples import read_scores
 from bert_tf.data.texts import COLUMNS, Columns, text_columns
 from bert_tf.errors import InputError, listing
 from bert_tf.modeling.dropout import Dropout
+from bert_tf.readers.cells import parse_numbers
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.fitting import Data
 from bert_tf.tasks.headless import HeadlessModel
@@ -32,7 +31,6 @@ class Embedding(Task):
     name = "embed"
     metrics = ("pearson", "spearman")
     inputs = COLUMNS
-    read = staticmethod(read_scores)
 
     pooling: str = "mean"
     normalize: bool = False

@@ -1,11 +1,11 @@
-"""From a tag for each word to entities, in the graph. It follows `data.tags.find_entities`."""
+"""From a tag for each word to entities, in the graph. It follows `readers.tags.find_entities`."""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
 from bert_tf.data import ragged
-from bert_tf.data.tags import parse_tag
+from bert_tf.readers.tags import parse_tag
 from bert_tf.tasks.task import Answers
 from bert_tf.tokenization.spans import cut_spans
 

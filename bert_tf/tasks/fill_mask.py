@@ -1,7 +1,7 @@
 """The likeliest tokens for each `[MASK]` in a text."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
@@ -13,8 +13,6 @@ from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.data import ragged
 from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups, mapped
-from bert_tf.data.corpus import read_running_text
-from bert_tf.data.sources import Example, Source
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, in_batches
 from bert_tf.errors import InputError
 from bert_tf.modeling.dropout import Dropout
@@ -38,10 +36,6 @@ class MaskFilling(Task):
 
     mask_id: int  # The tokenizer's. It is recorded so that an export can be scored.
     top_k: int = 5
-
-    @classmethod
-    def read(cls, source: Source, labelled: bool) -> Iterator[Example]:
-        return read_running_text(source)
 
     def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
         """A text is its own label."""

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from bert_tf import formats
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.graph_model import EXTRA_ASSETS
 from bert_tf.checkpoints.heads import stored_task
-from bert_tf.checkpoints.versions import read_stamp
 from bert_tf.errors import InputError, listing
 from bert_tf.hardware import check_cpu
 from bert_tf.lite.model import MODEL_FILE, LiteModel
@@ -48,7 +47,7 @@ def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -
     if (export / MODEL_FILE).is_file():
         lite = LiteModel(export)
         return ExportedModel(exported_task(name_or_folder, lite.settings, task, settings), lite.run)
-    if not (stored := read_stamp(export / EXTRA_ASSETS)):
+    if not (stored := formats.SAVED_MODEL.read(export)):
         raise InputError(f"{export} is a SavedModel, but not one that bert-tf exported")
     check_cpu(export, stored)
     return ExportedModel.in_process(exported_task(name_or_folder, stored, task, settings), export)

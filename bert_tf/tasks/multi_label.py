@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 from bert_tf.data.batching import Features, in_length_groups
-from bert_tf.data.cells import parse_label_list
-from bert_tf.data.examples import read_label_lists
 from bert_tf.data.labels import label_id_lists
 from bert_tf.data.texts import Columns
 from bert_tf.errors import InputError
+from bert_tf.readers.cells import parse_label_list
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.label_model import LabelModel
 from bert_tf.tasks.pooled import TextModel
@@ -28,7 +27,6 @@ class MultiLabelClassification(TextTask):
     name = "multi_label"
     metrics = ("accuracy", "f1", "macro_f1")
     listed = ("labels", "scores")
-    read = staticmethod(read_label_lists)
 
     labels: list[str]
     threshold: float = 0.5

@@ -13,10 +13,10 @@ from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.data.batching import Features, in_length_groups, mapped, window_batches
 from bert_tf.data.labelled import Labelled
-from bert_tf.data.questions import Gold, find_gold, read_questions
 from bert_tf.data.texts import Columns, objects, question_columns
 from bert_tf.errors import InputError, RowError
 from bert_tf.modeling.dropout import Dropout
+from bert_tf.readers.questions import Gold, find_gold
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.fitting import Data
 from bert_tf.tasks.metrics import answer_scores
@@ -39,7 +39,6 @@ class QuestionAnswering(Task):
     inputs = ("question", "context")
     streams = False
     reads_pairs = True
-    read = staticmethod(read_questions)
 
     max_length: int = 384
     max_answer_length: int = 30  # Tokens.

@@ -12,11 +12,10 @@ from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.checkpoints.heads import stored_labels
 from bert_tf.data.batching import Features, in_length_groups
-from bert_tf.data.cells import parse_numbers
-from bert_tf.data.examples import read_scores
 from bert_tf.data.labelled import survey
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns
 from bert_tf.modeling.dropout import Dropout
+from bert_tf.readers.cells import parse_numbers
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.fitting import Data
 from bert_tf.tasks.metrics import correlations
@@ -31,7 +30,6 @@ _SURVEYED_BATCHES = 400
 class Regression(TextTask):
     name = "regress"
     metrics = ("pearson", "spearman", "mean_squared_error")
-    read = staticmethod(read_scores)
 
     def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
         return parse_numbers(y)

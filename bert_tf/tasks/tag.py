@@ -12,11 +12,12 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 from bert_tf.data.batching import IGNORED, Features, in_length_groups, mapped, window_batches
-from bert_tf.data.labels import label_id_lists, label_name
-from bert_tf.data.tags import OUTSIDE, Entity, find_entities, is_prefixed, parse_tag, retag
+from bert_tf.data.labels import label_id_lists
 from bert_tf.data.texts import Columns, objects
 from bert_tf.errors import InputError, RowError
 from bert_tf.modeling.dropout import Dropout
+from bert_tf.readers.cells import label_name
+from bert_tf.readers.tags import OUTSIDE, Entity, find_entities, is_prefixed, parse_tag, retag
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.entities import group_entities
 from bert_tf.tasks.fitting import Data

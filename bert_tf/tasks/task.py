@@ -1,14 +1,13 @@
 """The half of a task that needs no weights: its settings, inputs, labels and scores. An export has it too."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
-from bert_tf.data.sources import Example, Source
 from bert_tf.data.texts import COLUMNS, Columns, check_pairs, text_columns
 from bert_tf.tasks.reports import Report
 
@@ -31,10 +30,6 @@ class Task:
     streams: ClassVar[bool] = True  # Labels can be checked without their texts, and so may come from `tf.data`.
 
     max_length: int = 128
-
-    @classmethod
-    def read(cls, source: Source, labelled: bool) -> Iterator[Example]:
-        raise NotImplementedError
 
     def columns(self, x: Any) -> Columns:
         """Check what a caller passed to `predict`."""

@@ -13,9 +13,10 @@ import tensorflow as tf
 from bert_tf.checkpoints import adapters, names
 from bert_tf.checkpoints.config_file import format_config
 from bert_tf.checkpoints.encoder import BertEncoder
-from bert_tf.checkpoints.folder import Checkpoint, Weights, stored_tensors, write_folder
+from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
 from bert_tf.checkpoints.heads import stored_task
+from bert_tf.checkpoints.saving import stored_tensors, write_folder
 from bert_tf.data.answers import Arrays, to_numpy
 from bert_tf.data.batching import Features, mapped
 from bert_tf.errors import InputError, listing

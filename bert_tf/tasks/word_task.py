@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, ClassVar
 
-from bert_tf.data.conll import read_tagged
 from bert_tf.data.texts import Columns, word_columns
 from bert_tf.tasks.task import Task
 
@@ -12,7 +11,6 @@ from bert_tf.tasks.task import Task
 class WordTask(Task):
     words_signature: ClassVar[str]
     streams = False
-    read = staticmethod(read_tagged)
 
     def columns(self, x: Any) -> Columns:
         return word_columns(x)

@@ -10,11 +10,10 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from bert_tf import storage
-from bert_tf.checkpoints.versions import read_stamp, write_stamp
+from bert_tf import formats, storage
 from bert_tf.errors import InputError
 
-_STATE, _TENSORS = "state.json", "state"
+_STATE, _TENSORS = formats.CHECKPOINT.stamp, "state"
 _KEPT = 2
 
 
@@ -40,7 +39,7 @@ class Checkpoints:
         """Refuses those of a run with other settings. A damaged one gives way to the one before it."""
         for folder in (folders := self._whole()):
             with storage.fetched(folder, [_STATE]) as local:
-                state = read_stamp(local, _STATE)
+                state = formats.CHECKPOINT.read(local)
             self._compare(state["settings"])
             try:
                 reader = tf.compat.v1.train.NewCheckpointReader(storage.join(folder, _TENSORS))
@@ -65,7 +64,7 @@ class Checkpoints:
             tensors=list(map(tf.convert_to_tensor, tensors.values())),
         )
         with storage.published(folder, _STATE) as local:
-            write_stamp(local, {"step": step, "settings": self._settings, "notes": notes}, _STATE)
+            formats.CHECKPOINT.write(local, {"step": step, "settings": self._settings, "notes": notes})
         kept = [whole for whole in self._whole() if whole <= folder][:_KEPT]
         for old in set(_step_folders(self._folder)) - set(kept):
             storage.remove(storage.join(old, _STATE))

@@ -11,9 +11,8 @@ from bert_tf.serving.models import Models
 from bert_tf.serving.settings import ServerSettings
 
 import bert_tf
-from bert_tf import hardware
-from bert_tf.checkpoints.graph_model import EXTRA_ASSETS, GraphModel
-from bert_tf.checkpoints.versions import read_stamp
+from bert_tf import formats, hardware
+from bert_tf.checkpoints.graph_model import GraphModel
 from bert_tf.data.texts import strings
 from bert_tf.tasks.exported import ExportedModel
 from tests.resources import SAMPLE, TEXTS, TINY, assert_same, bert_tf_command
@@ -41,7 +40,7 @@ def test_fused_kernels_give_the_answers_of_the_plain_graph(exported):
 
 def test_it_stays_near_float32_and_stores_what_it_measured(reduced, trained, sample):
     folder, precision = reduced
-    export, stored = bert_tf.load(folder), read_stamp(folder / EXTRA_ASSETS)
+    export, stored = bert_tf.load(folder), formats.SAVED_MODEL.read(folder)
     gap = np.abs(export.predict(sample[0])["probabilities"] - trained.predict(sample[0])["probabilities"])
     assert 1e-5 < gap.max() < 0.05
     before, after = trained.score(*sample)["accuracy"], export.score(*sample)["accuracy"]
@@ -90,7 +89,7 @@ def test_outlier_channels_do_not_ruin_int8(sample, tmp_path):
             weight.assign(weight * factors)
         block.attention_output.kernel.assign(block.attention_output.kernel / factors[:, None])
     folder = model.export(tmp_path, "int8", sample[0])
-    measured = read_stamp(folder / EXTRA_ASSETS)["measured"]
+    measured = formats.SAVED_MODEL.read(folder)["measured"]
     assert measured["metric"] == "agreement" and 0.998 < measured["export"] < 1
     assert ops_of(GraphModel(folder)).count("_QuantizedMatMul") >= 2 * 10
 

@@ -15,8 +15,8 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 import bert_tf
 from bert_tf.checkpoints.graph_model import WARMUP_FILE, GraphModel
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 from tests.resources import ROOT, SST2, TEXTS, TINY, shared
 
 
@@ -44,7 +44,7 @@ def test_the_export_answers_as_the_model_does(trained, exported):
 
 
 def test_the_published_sst2_model_scores_as_its_card_says_and_is_stored_once(tmp_path):
-    examples = list(read_examples(Source(shared("data/glue/SST-2/dev.tsv"))))
+    examples = list(read_examples("classify", Source(shared("data/glue/SST-2/dev.tsv"))))
     model = bert_tf.load(SST2)
     folder = model.export(tmp_path)
     labels = bert_tf.load(folder).predict([example.texts[0] for example in examples])["label"]

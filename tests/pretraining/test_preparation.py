@@ -7,12 +7,12 @@ import tensorflow as tf
 import tokenizers
 
 import bert_tf
-from bert_tf.data import corpus as corpus_module
-from bert_tf.data.corpus import RawCorpus
 from bert_tf.pretraining import preparation
 from bert_tf.pretraining.prepared import PreparedCorpus
 from bert_tf.pretraining.sentences import split_sentences
 from bert_tf.pretraining.shards import Text, read_shard
+from bert_tf.readers import corpus as corpus_module
+from bert_tf.readers.corpus import RawCorpus
 
 DOCUMENTS = [["Café au lait", "It is hot. Dr. Who drinks it!"], ["Tea", "It is not. So there."]]
 PLAIN = "\n\n".join(map("\n".join, DOCUMENTS))

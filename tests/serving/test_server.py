@@ -23,8 +23,8 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
 from tests.resources import (
     MONITORING,
     SAMPLE,
@@ -223,7 +223,7 @@ def test_evaluate_and_predict_take_an_address(server, trained, sample):
     scored = bert_tf_command("evaluate", "--model", server.url, "--data", SAMPLE)
     assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample))
     predicted = bert_tf_command("predict", "--model", server.grpc_url, "--data", SAMPLE)
-    texts = [example.texts[0] for example in read_examples(Source(SAMPLE))]
+    texts = [example.texts[0] for example in read_examples("classify", Source(SAMPLE))]
     assert [json.loads(line)["label"] for line in predicted.stdout.splitlines()] == list(
         trained.predict(texts)["label"]
     )

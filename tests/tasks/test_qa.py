@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 import bert_tf
 from bert_tf.checkpoints.hub import locate
-from bert_tf.data.questions import find_gold, read_questions
-from bert_tf.data.sources import Source
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.questions import find_gold
+from bert_tf.readers.sources import Source
 from bert_tf.tokenization.questions import QuestionWindows
 from bert_tf.tokenization.spans import cut_spans
 from bert_tf.tokenization.windows import cut_windows
@@ -69,7 +70,7 @@ def test_an_answer_in_the_third_window_of_a_passage_without_spaces_is_learnt_tig
 
 @pytest.mark.parametrize("language", ["zh", "ar", "de"])
 def test_answers_are_slices_of_real_contexts(small, language):
-    rows = list(read_questions(Source(shared(f"data/xquad/xquad.{language}.json"))))[::10]
+    rows = list(read_examples("qa", Source(shared(f"data/xquad/xquad.{language}.json"))))[::10]
     answers = small(bert_tf.QuestionAnswerer).predict_rows([row.texts for row in rows])
     for row, found in zip(rows, answers, strict=True):
         assert found["answer"] == row.texts[1][found["start"] : found["end"]] != ""

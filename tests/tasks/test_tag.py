@@ -8,9 +8,9 @@ from seqeval.metrics import f1_score, precision_score, recall_score
 from seqeval.metrics.sequence_labeling import get_entities
 
 import bert_tf
-from bert_tf.data.conll import read_tagged
-from bert_tf.data.sources import Source
-from bert_tf.data.tags import find_entities, retag
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
+from bert_tf.readers.tags import find_entities, retag
 from bert_tf.tasks.entities import group_entities
 from tests.resources import NER, shared
 
@@ -86,7 +86,7 @@ def test_an_entity_is_its_slice_of_the_text_to_the_end_of_a_long_one(published):
 
 
 def test_the_tags_of_real_words_are_those_of_transformers_first_pieces(published):
-    rows = [row.texts for row in read_tagged(Source(shared("data/conll2003/eng.testb")))][::200]
+    rows = [row.texts for row in read_examples("tag", Source(shared("data/conll2003/eng.testb")))][::200]
     tokenizer, peer = (
         transformers.AutoTokenizer.from_pretrained(NER),
         transformers.AutoModelForTokenClassification.from_pretrained(NER),

@@ -41,7 +41,9 @@ def test_pretraining_that_is_killed_twice_ends_with_the_weights_of_an_unbroken_r
     with pytest.raises(Killed):
         run(tmp_path, AfterStep(7, kill))
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr("bert_tf.training.checkpoints.write_stamp", lambda *_: kill())  # During the save of step 9.
+        patch.setattr(
+            "bert_tf.formats.Format.write", lambda _, folder, settings: "step" in settings and kill()
+        )  # During the save of step 9.
         run(tmp_path)
     assert (tmp_path / "step-00000009").is_dir()
     resumed = run(tmp_path)

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bert_tf.data import column_names
-from bert_tf.data.cells import parse_nested, parse_number
-from bert_tf.data.examples import parsed
-from bert_tf.data.sources import Example, Row, Source
-from bert_tf.data.table import Table
 from bert_tf.errors import InputError
+from bert_tf.readers import column_names
+from bert_tf.readers.cells import parse_nested, parse_number
+from bert_tf.readers.examples import parsed
+from bert_tf.readers.sources import Example, Row, Source
+from bert_tf.readers.table import Table
 
 # A stated start may be this far off, as when a file's line ends were converted. Further off, it means another text.
 _MAX_DRIFT = 50

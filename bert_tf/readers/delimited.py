@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bert_tf.data.sources import SAMPLE_ROWS, Row, TextFile
 from bert_tf.errors import InputError
+from bert_tf.readers.sources import SAMPLE_ROWS, Row, TextFile
 
 MAX_CELL_CHARACTERS = 10_000_000
 # In order of preference: prose has many commas and no tabs.

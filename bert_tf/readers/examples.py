@@ -5,20 +5,24 @@ from typing import Any
 
 from absl import logging
 
-from bert_tf.data import column_names
-from bert_tf.data.cells import parse_label, parse_label_list, parse_number
-from bert_tf.data.labels import label_name
-from bert_tf.data.sources import Example, Row, Source
-from bert_tf.data.table import Table, is_numeric, repeats
 from bert_tf.errors import InputError, listing
+from bert_tf.readers import column_names
+from bert_tf.readers.cells import label_name, parse_label, parse_label_list, parse_number
+from bert_tf.readers.sources import Example, Row, Source
+from bert_tf.readers.table import Table, is_numeric, repeats
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True, "": False}
 _SHOWN_LINES = 5
 
 
-def read_examples(source: Source, labelled: bool = True) -> Iterator[Example]:
+def read_classes(source: Source, labelled: bool = True) -> Iterator[Example]:
     """Stream every row, in order, with its label. What is skipped or mended on the way is logged."""
     return _read(Table(source, labelled), column_names.LABEL if labelled else None, parse_label)
+
+
+def read_texts(source: Source) -> Iterator[Example]:
+    """The running text of each row of a table, for a corpus."""
+    return read_classes(source, labelled=False)
 
 
 def read_scores(source: Source, labelled: bool = True) -> Iterator[Example]:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.data.examples import read_examples
-from bert_tf.data.sources import Source
+from bert_tf.readers.examples import read_classes
+from bert_tf.readers.sources import Source
 from tests.resources import shared
 
 ROWS = [
@@ -26,7 +26,7 @@ def table(rows=ROWS, header=("text", "label"), **format):
 
 def read(folder, content, name="data.csv", labelled=True, encoding=None, **columns):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    examples = read_examples(Source(folder / name, encoding, **columns), labelled)
+    examples = read_classes(Source(folder / name, encoding, **columns), labelled)
     return [(*example.texts, example.label) if labelled else example.texts[0] for example in examples]
 
 
@@ -145,13 +145,13 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, content, messag
     ],
 )
 def test_real_files_read_whole(name, rows, labels, texts, columns):
-    examples = list(read_examples(Source(shared(f"data/{name}"), **columns)))
+    examples = list(read_classes(Source(shared(f"data/{name}"), **columns)))
     assert len(examples) == rows
     assert len({example.label for example in examples}) == labels
     assert {len(example.texts) for example in examples} == {texts}
 
 
 def test_the_sms_files_pound_signs_and_spilt_text_survive():
-    texts = [example.texts[0] for example in read_examples(Source(shared("data/sms_spam/spam.csv")))]
+    texts = [example.texts[0] for example in read_classes(Source(shared("data/sms_spam/spam.csv")))]
     assert any("£1.50" in text for text in texts)
     assert any("Get Usher and Britney" in text and "PO Box 5249" in text for text in texts)

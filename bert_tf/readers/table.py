@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from absl import logging
 
-from bert_tf.data import column_names
-from bert_tf.data.column_names import key
-from bert_tf.data.delimited import SEPARATORS, DelimitedFile
-from bert_tf.data.records import HEADER_LINE, READERS
-from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 from bert_tf.errors import InputError, listing
+from bert_tf.readers import column_names
+from bert_tf.readers.column_names import key
+from bert_tf.readers.delimited import SEPARATORS, DelimitedFile
+from bert_tf.readers.records import HEADER_LINE, READERS
+from bert_tf.readers.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 
 _NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?")
 _OTHER_FORMATS = {".xls", ".ods", ".numbers", ".gz", ".zip", ".pkl", ".arrow", ".feather"}

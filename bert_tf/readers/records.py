@@ -9,9 +9,9 @@ from typing import Any
 
 from absl import logging
 
-from bert_tf.data import column_names
-from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 from bert_tf.errors import InputError, listing
+from bert_tf.readers import column_names
+from bert_tf.readers.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 
 HEADER_LINE = 0  # Of a format that names its columns by itself.
 _PARQUET_BUFFER_BYTES = 2**20

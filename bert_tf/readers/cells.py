@@ -10,11 +10,23 @@ from typing import Any
 import numpy as np
 import orjson
 
-from bert_tf.data.labels import is_missing, label_name
 from bert_tf.errors import InputError, RowError
 
+_WHOLE_FLOAT = re.compile(r"[+-]?\d{1,15}\.0*|\d(\.\d+)?[eE]\+0\d")
+_NO_VALUE = re.compile(r"|nan|NaN|#N/A|#[A-Z/0]+[!?]")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def label_name(value: object) -> str:
+    """Spell a label as text. A table library may have turned 1 into 1.0, or text into bytes."""
+    name = (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+    return str(int(float(name))) if _WHOLE_FLOAT.fullmatch(name) and float(name).is_integer() else name
+
+
+def is_missing(cell: str) -> bool:
+    """Whether a cell is empty, or holds what pandas or a spreadsheet writes in place of a value."""
+    return bool(_NO_VALUE.fullmatch(cell))
 
 
 def parse_label(cell: str) -> str:

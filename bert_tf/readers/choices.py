@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from bert_tf.data import column_names
-from bert_tf.data.cells import parse_label, parse_list
-from bert_tf.data.examples import parsed
-from bert_tf.data.labels import label_name
-from bert_tf.data.sources import Example, Row, Source
-from bert_tf.data.table import Table
 from bert_tf.errors import InputError
+from bert_tf.readers import column_names
+from bert_tf.readers.cells import label_name, parse_label, parse_list
+from bert_tf.readers.examples import parsed
+from bert_tf.readers.sources import Example, Row, Source
+from bert_tf.readers.table import Table
 
 
 def is_choice_table(table: Table) -> bool:

@@ -9,10 +9,10 @@ from pathlib import Path
 import tensorflow as tf
 
 from bert_tf import storage
-from bert_tf.data.examples import read_examples
-from bert_tf.data.records import READERS
-from bert_tf.data.sources import SAMPLE_ROWS, Example, Source
 from bert_tf.errors import InputError
+from bert_tf.readers.examples import read_texts
+from bert_tf.readers.records import READERS
+from bert_tf.readers.sources import SAMPLE_ROWS, Example, Source
 
 _WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
@@ -65,7 +65,7 @@ class RawCorpus:
 def read_running_text(source: Source) -> Iterator[Example]:
     """The texts of a table, or the lines of any other file."""
     if table := _as_table(source := _with_encoding(source)):
-        return read_examples(table, labelled=False)
+        return read_texts(table)
     return (paragraph for _, paragraph in read_paragraphs(source))
 
 
@@ -107,7 +107,7 @@ def _as_table(source: Source) -> Source | None:
 
 
 def _row_paragraphs(table: Source) -> Iterator[tuple[int, str]]:
-    for row, example in enumerate(read_examples(table, labelled=False)):
+    for row, example in enumerate(read_texts(table)):
         # JSON can spell half of a surrogate pair, which is no character.
         lines = "\n".join(example.texts).encode(errors="ignore").decode().splitlines()
         yield from ((row, text) for line in lines for piece in _pieces([line]) if (text := piece.strip()))

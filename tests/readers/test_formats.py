@@ -7,19 +7,19 @@ import pandas as pd
 import pytest
 
 import bert_tf
-from bert_tf.data.choices import read_choices
-from bert_tf.data.conll import read_tagged
-from bert_tf.data.corpus import read_paragraphs
-from bert_tf.data.detection import detect_task
-from bert_tf.data.examples import read_examples, read_label_lists, read_scores
-from bert_tf.data.questions import find_gold, read_questions
-from bert_tf.data.sources import Source
+from bert_tf.readers.choices import read_choices
+from bert_tf.readers.conll import read_tagged
+from bert_tf.readers.corpus import read_paragraphs
+from bert_tf.readers.examples import read_classes, read_label_lists, read_scores
+from bert_tf.readers.layouts import detect_task
+from bert_tf.readers.questions import find_gold, read_questions
+from bert_tf.readers.sources import Source
 from tests.resources import shared
 
 TEXTS = ["Café, crème; and a “naïve” £5 tip", 'She said "never"\nand left', "It was fine, I suppose", "NA"]
 ANSWERS = [{"text": [text[:2]], "answer_start": [0]} for text in TEXTS]
 TABLES = {
-    "classify": (read_examples, {"text": TEXTS, "label": ["pos", "neg"] * 2}),
+    "classify": (read_classes, {"text": TEXTS, "label": ["pos", "neg"] * 2}),
     "regress": (read_scores, {"sentence1": TEXTS, "sentence2": TEXTS[::-1], "score": [0.5, -2, 3.25, 1e3]}),
     "multi_label": (read_label_lists, {"text": TEXTS, "labels": [["a, b", "c"], [], ["c"], ["d"]]}),
     "qa": (read_questions, {"question": TEXTS[::-1], "context": TEXTS, "answers": ANSWERS}),
@@ -156,19 +156,19 @@ def test_a_large_files_encoding_shows_only_near_its_end(tmp_path):
     (tmp_path / "data.csv").write_bytes(
         ("text,label\n" + "Plain enough,a\n" * 80_000 + "A £5 café tip,b\n").encode("cp1252")
     )
-    *_, last = read_examples(Source(tmp_path / "data.csv"))
+    *_, last = read_classes(Source(tmp_path / "data.csv"))
     assert last == (80_002, ("A £5 café tip",), "b", "")
 
 
 @pytest.mark.parametrize(
     ("read", "name", "content", "message"),
     [
-        (read_examples, "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n', "a.jsonl line 2 is not a whole JSON"),
-        (read_examples, "a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3: the label is missing"),
-        (read_examples, "a.jsonl", '["a", 1]\n', "line 1: expected an object"),
-        (read_examples, "a.parquet", "text,label\n", "not a whole Parquet file"),
-        (read_examples, "a.xlsx", "text,label\n", "not a whole xlsx workbook"),
-        (read_examples, "a.xls", "text,label\n", "save the table as CSV"),
+        (read_classes, "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n', "a.jsonl line 2 is not a whole JSON"),
+        (read_classes, "a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3: the label is missing"),
+        (read_classes, "a.jsonl", '["a", 1]\n', "line 1: expected an object"),
+        (read_classes, "a.parquet", "text,label\n", "not a whole Parquet file"),
+        (read_classes, "a.xlsx", "text,label\n", "not a whole xlsx workbook"),
+        (read_classes, "a.xls", "text,label\n", "save the table as CSV"),
         (read_scores, "a.csv", "text;score\nA b;1,5\nC d;1,250\n", 'line 3: the comma in "1,250" may mark'),
         (read_scores, "a.csv", "text,score\nA b,1\nC d,high\n", 'line 3: "high" is not a plain number'),
         (read_scores, "a.csv", "text,score\nA b,1\nC d,2\n,3\n", "line 4: there is a number but no text"),
@@ -190,9 +190,9 @@ def test_of_several_sheets_one_must_be_named(tmp_path):
         sheet.append(["text", "label"])
         sheet.append([f"From {name}", 1])
     book.save(tmp_path / "a.xlsx")
-    assert [row.texts for row in read_examples(Source(tmp_path / "a.xlsx", sheet="april"))] == [("From April",)]
+    assert [row.texts for row in read_classes(Source(tmp_path / "a.xlsx", sheet="april"))] == [("From April",)]
     with pytest.raises(bert_tf.InputError, match="--sheet one of: March, April"):
-        read_examples(Source(tmp_path / "a.xlsx"))
+        read_classes(Source(tmp_path / "a.xlsx"))
 
 
 GLUE_ROWS = {

@@ -8,16 +8,15 @@ from collections.abc import Iterator
 
 from absl import logging
 
-from bert_tf.data import column_names
-from bert_tf.data.cells import parse_list, parse_nested
-from bert_tf.data.column_names import key
-from bert_tf.data.examples import parsed, read_examples
-from bert_tf.data.labels import is_missing, label_name
-from bert_tf.data.records import READERS
-from bert_tf.data.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Example, Row, Source
-from bert_tf.data.table import Table, repeats
-from bert_tf.data.tags import OUTSIDE, is_prefixed, retag
 from bert_tf.errors import InputError
+from bert_tf.readers import column_names
+from bert_tf.readers.cells import is_missing, label_name, parse_list, parse_nested
+from bert_tf.readers.column_names import key
+from bert_tf.readers.examples import parsed, read_classes
+from bert_tf.readers.records import READERS
+from bert_tf.readers.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Example, Row, Source
+from bert_tf.readers.table import Table, repeats
+from bert_tf.readers.tags import OUTSIDE, is_prefixed, retag
 
 _DOCUMENT_START = "-DOCSTART-"
 _CONLLU_WIDTH = 10
@@ -33,7 +32,7 @@ def read_tagged(source: Source, labelled: bool = True) -> Iterator[Example]:
     if labelled and not is_word_list_table(table) and source.suffix not in READERS:
         return _read_conll(source, labelled)
     if not labelled and not is_word_list_table(table):
-        return (example._replace(texts=example.texts[0]) for example in read_examples(source, labelled))
+        return (example._replace(texts=example.texts[0]) for example in read_classes(source, labelled))
     words = table.require("text_column", column_names.WORDS, "list of words")
     tags = table.require("label_column", column_names.TAGS, "list of tags") if labelled else None
 

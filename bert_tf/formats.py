@@ -1,0 +1,95 @@
+"""The formats that users store, each with a version of its own, and the JSON files that describe them."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bert_tf.errors import InputError
+
+Settings = dict[str, Any]
+
+STAMP = "bert_tf.json"
+_VERSION, _CHECKSUMS = "format_version", "checksums"
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A folder with a stamp: a JSON file of its version and settings, which is written last."""
+
+    stamp: str = STAMP
+    has_checksums: bool = False
+    # The first turns settings of version 1 into those of version 2, and so on. Adding one raises the version.
+    migrations: tuple[Callable[[Settings], Settings], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def read(self, folder: Path) -> Settings:
+        """The settings in today's form, or nothing for a folder that another library wrote."""
+        return self.unstamped(read_json(folder / self.stamp), str(folder / self.stamp))
+
+    def write(self, folder: Path, settings: Settings) -> None:
+        stamp = folder / self.stamp
+        files = sorted(file for file in folder.rglob("*") if file.is_file() and file != stamp)
+        listed = {file.relative_to(folder).as_posix(): _sha256(file) for file in files if self.has_checksums}
+        write_json(stamp, self.stamped(settings) | ({_CHECKSUMS: listed} if self.has_checksums else {}))
+
+    def verify(self, folder: Path) -> None:
+        """Refuse a folder in which a file that the stamp lists is missing or has changed."""
+        for name, expected in read_json(folder / self.stamp).get(_CHECKSUMS, {}).items():
+            if not (folder / name).is_file():
+                raise InputError(f"{folder} is incomplete: it lacks {name}")
+            if _sha256(folder / name) != expected:
+                raise InputError(
+                    f"{folder / name} is damaged, incomplete or edited: its checksum is not the stored one"
+                )
+
+    def stamped(self, settings: Settings) -> Settings:
+        return {_VERSION: self.version, **settings}
+
+    def unstamped(self, values: Settings, source: str) -> Settings:
+        if not values:
+            return {}
+        if (version := values.get(_VERSION, 0)) not in range(1, self.version + 1):
+            raise InputError(
+                f"{source} has format version {version}, and this release reads up to {self.version}; upgrade bert-tf"
+            )
+        settings = {name: value for name, value in values.items() if name not in (_VERSION, _CHECKSUMS)}
+        for migrate in self.migrations[version - 1 :]:
+            settings = migrate(settings)
+        return settings
+
+
+MODEL_FOLDER = Format()
+ADAPTER = Format()
+SAVED_MODEL = Format(f"assets.extra/{STAMP}", has_checksums=True)
+TFLITE = Format(has_checksums=True)
+CORPUS = Format("corpus.json")
+CHECKPOINT = Format("state.json")
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Read one of a model's JSON files; an absent file is empty."""
+    if not path.is_file():
+        return kind()
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, kind):
+        raise InputError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
+    return values
+
+
+def write_json(path: Path, values: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
