@@ -1,17 +1,27 @@
 """The formats that users store, each with a version of its own, and the JSON files that describe them."""
 
 import dataclasses
+import enum
+import fnmatch
 import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bert_tf import storage
 from bert_tf.errors import InputError
 
 Settings = dict[str, Any]
 
 STAMP = "bert_tf.json"
+# All that some library reads as part of a model. Those that a new model lacks must not outlive the old one.
+MODEL_FILES = (
+    *(STAMP, "config.json", "model.safetensors", "model.safetensors.index.json"),
+    *("adapter_config.json", "adapter_model.safetensors", "vocab.txt", "tokenizer_config.json", "tokenizer.json"),
+    *("special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_bert_config.json"),
+    *("config_sentence_transformers.json", "1_Pooling/config.json"),
+)
 _VERSION, _CHECKSUMS = "format_version", "checksums"
 
 
@@ -28,9 +38,10 @@ class Format:
     def version(self) -> int:
         return len(self.migrations) + 1
 
-    def read(self, folder: Path) -> Settings:
+    def read(self, folder: str | Path) -> Settings:
         """The settings in today's form, or nothing for a folder that another library wrote."""
-        return self.unstamped(read_json(folder / self.stamp), str(folder / self.stamp))
+        with storage.fetched(folder, [self.stamp]) as local:
+            return self.unstamped(read_json(local / self.stamp), storage.join(folder, self.stamp))
 
     def write(self, folder: Path, settings: Settings) -> None:
         stamp = folder / self.stamp
@@ -70,6 +81,58 @@ SAVED_MODEL = Format(f"assets.extra/{STAMP}", has_checksums=True)
 TFLITE = Format(has_checksums=True)
 CORPUS = Format("corpus.json")
 CHECKPOINT = Format("state.json")
+
+
+class Kind(enum.StrEnum):
+    """What a folder holds, in words for a message."""
+
+    MODEL = "a whole model"
+    ADAPTER = "an adapter"
+    UNFINISHED = "a model whose saving was cut short"
+    TFLITE = "a TFLite export"
+    SAVED_MODEL = "a SavedModel"
+    VERSIONS = "the versions of an export"
+    CORPUS = "a prepared corpus"
+    FOREIGN = "another program's files"
+
+
+# The files by which a folder is known: one for each pattern. The first row that matches counts.
+_SIGNS = [
+    (Kind.TFLITE, ["model.tflite"]),
+    (Kind.SAVED_MODEL, ["saved_model.pb*"]),
+    (Kind.CORPUS, [CORPUS.stamp, "vocab.txt"]),
+    (Kind.MODEL, [STAMP, "config.json", "model*.safetensors"]),
+    (Kind.ADAPTER, [STAMP, "config.json", "adapter_model.safetensors"]),
+    (Kind.FOREIGN, ["config.json"]),
+    (Kind.UNFINISHED, [STAMP]),
+    *((Kind.FOREIGN, [name]) for name in ("bert_config.json", "adapter_config.json", "*model*.safetensors")),
+    *((Kind.FOREIGN, [name]) for name in ("pytorch_model*.bin", "tf_model.h5", "*.ckpt.index")),
+]
+
+
+def kind_of(folder: str | Path) -> Kind | None:
+    """None if the folder is absent, or has only a user's own files."""
+    if storage.exists(folder) and not storage.is_folder(folder):
+        raise InputError(f"{folder} already exists, and is a file; give a folder")
+    names = storage.names_in(folder)
+    for kind, patterns in _SIGNS:
+        if all(fnmatch.filter(names, pattern) for pattern in patterns):
+            return kind
+    is_base_path = any(
+        {"saved_model.pb", "model.tflite"} & set(storage.names_in(each)) for each in versions(folder).values()
+    )
+    return Kind.VERSIONS if is_base_path else None
+
+
+def model_files_in(folder: str | Path) -> list[str]:
+    """Those files in the folder that a model saved there would replace or be mixed with."""
+    return [name for name in MODEL_FILES if storage.exists(storage.join(folder, name))]
+
+
+def versions(base_path: str | Path) -> dict[int, str]:
+    """The children of a base path whose names are integers, lowest first."""
+    names = [name for name in storage.names_in(base_path) if name.isascii() and name.isdecimal()]
+    return {int(name): storage.join(base_path, name) for name in sorted(names, key=int)}
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

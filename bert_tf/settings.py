@@ -3,12 +3,15 @@
 import dataclasses
 import tomllib
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
 from bert_tf.errors import InputError, listing
+
+if typing.TYPE_CHECKING:
+    from _typeshed import DataclassInstance
 
 Settings = TypeVar("Settings")
 
@@ -47,3 +50,13 @@ def fill_settings(kind: type[Settings], values: Mapping[str, Any], source: objec
         return kind(**values)
     except InputError as error:
         raise InputError(f"{source}: {error}") from error
+
+
+def stable_values(settings: "DataclassInstance", first_fields: Sequence[str]) -> list[object]:
+    """What to take a stored digest of, so that a new field leaves old digests as they are.
+
+    `first_fields` are those that the dataclass had when digests were first stored. Later ones count once they are set.
+    """
+    later = [field for field in dataclasses.fields(settings) if field.name not in first_fields]
+    changed = {field.name: value for field in later if (value := getattr(settings, field.name)) != field.default}
+    return [*(getattr(settings, name) for name in first_fields), *sorted(changed.items())]

@@ -1,23 +1,17 @@
 """Writes a versioned SavedModel for stock TF Serving."""
 
-import errno
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from bert_tf import formats
-from bert_tf.checkpoints.graph_model import (
-    DEFAULT_SIGNATURE,
-    EXTRA_ASSETS,
-    SETTINGS_SIGNATURE,
-    WARMUP_FILE,
-    list_versions,
-)
+from bert_tf import formats, storage
+from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE, EXTRA_ASSETS, SETTINGS_SIGNATURE, WARMUP_FILE
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
-from bert_tf.staging import staging_folder
 from bert_tf.tasks.exported import ExportedModel
 from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 
@@ -28,29 +22,33 @@ from .signatures import Signature, settings_signature, short_requests, signature
 from .verification import verify_export
 
 
-def export_saved_model(
-    model: TaskModel, base_path: Path, precision: str, data: Yardstick | None, max_loss: float
-) -> Path:
-    """Write the next version under `base_path`. A server that polls it sees the version only once it is checked."""
-    if (base_path / "saved_model.pb").exists():
-        raise InputError(f"{base_path} is one version of an export; give the folder above it")
+@contextlib.contextmanager
+def next_version(base_path: str) -> Iterator[str]:
+    """Exports to one base path take turns, so each gets a number of its own."""
+    with storage.locked(base_path, wait=True):
+        if (kind := formats.kind_of(base_path)) == formats.Kind.SAVED_MODEL:
+            raise InputError(f"{base_path} is one version of an export; give the folder above it")
+        if kind not in (None, formats.Kind.VERSIONS):
+            raise InputError(f"{base_path} holds {kind}; give another folder")
+        yield storage.join(base_path, str(max(formats.versions(base_path), default=0) + 1))
+
+
+def write_saved_model(model: TaskModel, folder: Path, precision: str, data: Yardstick | None, max_loss: float) -> None:
     settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
     entry_points = signatures(model) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     arithmetic = Arithmetic(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
     if precision == "int8" and data:
         arithmetic.quantized = int8_layers(model, data.inputs)
-    with staging_folder(beside=base_path) as staged:
-        _save(staged, entry_points, arithmetic)
-        (staged / EXTRA_ASSETS).mkdir()
-        _write_warmup(staged / WARMUP_FILE, entry_points, short_requests(model))
-        verify_export(staged, entry_points, is_exact=data is None)
-        if data:
-            settings |= {
-                "cpu_features": _cpu_features(precision),
-                "measured": data.measure(ExportedModel.in_process(model.task, staged), max_loss),
-            }
-        formats.SAVED_MODEL.write(staged, settings)
-        return _publish(staged, base_path)
+    _save(folder, entry_points, arithmetic)
+    (folder / EXTRA_ASSETS).mkdir()
+    _write_warmup(folder / WARMUP_FILE, entry_points, short_requests(model))
+    verify_export(folder, entry_points, is_exact=data is None)
+    if data:
+        settings |= {
+            "cpu_features": _cpu_features(precision),
+            "measured": data.measure(ExportedModel.in_process(model.task, folder), max_loss),
+        }
+    formats.SAVED_MODEL.write(folder, settings)
 
 
 def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: Arithmetic) -> None:
@@ -80,12 +78,3 @@ def _write_warmup(path: Path, entry_points: dict[str, Signature], short: list[Ar
             for key, values in request.items():
                 log.predict_log.request.inputs[key].CopyFrom(tf.make_tensor_proto(values))
             writer.write(log.SerializeToString())
-
-
-def _publish(staged: Path, base_path: Path) -> Path:
-    while True:
-        try:
-            return staged.rename(base_path / str(max(list_versions(base_path), default=0) + 1))
-        except OSError as error:
-            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):  # Another export took the number first.
-                raise

@@ -9,16 +9,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from bert_tf import formats
+from bert_tf import formats, storage
 from bert_tf.checkpoints.vocabulary import write_vocabulary
 from bert_tf.data.answers import Arrays
 from bert_tf.data.batching import Features, without_length_groups
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, listing
 from bert_tf.lite.flatbuffer import SIGNATURE
 from bert_tf.lite.model import MODEL_FILE, LiteModel
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, sublayers
 from bert_tf.modeling.swapping import swapped
-from bert_tf.staging import staging_folder
 from bert_tf.tasks.exported import ExportedModel
 from bert_tf.tasks.qa import QuestionAnswerer
 from bert_tf.tasks.task import Answers
@@ -29,23 +28,25 @@ from .signatures import signatures
 from .verification import compare_with_keras
 
 
-def export_tflite(model: TaskModel, folder: Path, precision: str, data: Yardstick | None, max_loss: float) -> Path:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists; give another folder, or delete it")
+@contextlib.contextmanager
+def new_folder(folder: str) -> Iterator[str]:
+    with storage.locked(folder):
+        if held := formats.kind_of(folder) or listing(formats.model_files_in(folder)):
+            raise InputError(f"{folder} already exists, and holds {held}; give another folder, or delete it")
+        yield folder
+
+
+def write_tflite(model: TaskModel, folder: Path, precision: str, data: Yardstick | None, max_loss: float) -> None:
     settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
     entry_points = signatures(model)
-    with staging_folder(beside=folder.resolve().parent) as staged:
-        _convert(model, entry_points[SIGNATURE].samples[0], precision, staged)
-        write_vocabulary(staged, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
-        formats.TFLITE.write(staged, settings)
-        export = LiteModel(staged)
-        compare_with_keras(export.run, entry_points, is_exact=data is None)
-        if data:
-            formats.TFLITE.write(
-                staged, settings | {"measured": data.measure(ExportedModel(model.task, export.run), max_loss)}
-            )
-        staged.rename(folder.resolve())
-    return folder
+    _convert(model, entry_points[SIGNATURE].samples[0], precision, folder)
+    write_vocabulary(folder, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
+    formats.TFLITE.write(folder, settings)
+    export = LiteModel(folder)
+    compare_with_keras(export.run, entry_points, is_exact=data is None)
+    if data:
+        measured = data.measure(ExportedModel(model.task, export.run), max_loss)
+        formats.TFLITE.write(folder, settings | {"measured": measured})
 
 
 def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> None:

@@ -18,10 +18,10 @@ def run(values: flags.FlagValues) -> None:
     x, y = (
         read_maybe_labelled(one_source(values.data, "dev*", values, model.task), model) if values.data else (None, None)
     )
-    folder = model.export(Path(values.out), values.precision, x, y, values.max_loss, values.format)
+    folder = model.export(values.out, values.precision, x, y, values.max_loss, values.format)
     is_versioned = values.format == "saved_model"
     stored = (formats.SAVED_MODEL if is_versioned else formats.TFLITE).read(folder)
-    result = {"path": str(folder)} | ({"version": int(folder.name)} if is_versioned else {})
+    result = {"path": str(folder)} | ({"version": int(Path(folder).name)} if is_versioned else {})
     if "measured" in stored:
         result |= {name: stored[name] for name in ("precision", "cpu_features", "measured") if name in stored}
     print(json.dumps(result))

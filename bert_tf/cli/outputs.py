@@ -1,29 +1,54 @@
 """The `--out` folder of a training command. It holds checkpoints until the model is written."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from bert_tf import storage
-from bert_tf.errors import InputError
-from bert_tf.staging import staging_folder
+import keras
+import tensorflow as tf
+
+from bert_tf import formats, storage
+from bert_tf.errors import InputError, listing
+from bert_tf.training.strategies import chief_first, is_chief
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"
 _OURS = re.compile(r"step-\d{8,}|corpus-[0-9a-f]{16}|\.partial-.*|\.DS_Store")
 
 
+@contextlib.contextmanager
+def claimed(out: str, strategy: tf.distribute.Strategy, adapter_out: str | None = None) -> Iterator[None]:
+    """Around a whole run. A folder that is in use, taken or not writable is refused now, not after the training."""
+    if adapter_out and Path(storage.join(out)).resolve() == Path(storage.join(adapter_out)).resolve():
+        raise InputError("--adapter_out needs another folder than --out")
+    folders = [out, adapter_out] if adapter_out else [out]
+    with contextlib.ExitStack() as stack:
+        for folder in folders if is_chief(strategy) else []:
+            stack.enter_context(storage.locked(folder))
+        for folder in folders:
+            _check_free(folder)
+            storage.check_writable(folder)
+        yield
+
+
+def save_run(model: keras.Model, out: str, strategy: tf.distribute.Strategy, adapter_out: str | None = None) -> None:
+    """Write the model and any adapter, both or neither, so that after a failure the same command resumes."""
+    with chief_first(strategy):
+        if not is_chief(strategy):
+            return
+        with contextlib.ExitStack() as undo:
+            if adapter_out:
+                model.save_adapter(adapter_out)
+                for name in formats.model_files_in(adapter_out):
+                    undo.callback(storage.remove, storage.join(adapter_out, name))
+            model.save_pretrained(out)
+            undo.pop_all()
+        clear_checkpoints(out)
+
+
 def check_out(out: str, is_resumable: bool = True) -> None:
-    """Refuses a folder with other things in it. Finds one that cannot be written before the training, not after it."""
-    names = {name for name in storage.names_in(out) if not name.startswith(".")}
-    if "config.json" in names:
-        raise InputError(f"{out} already exists, and holds a finished model; give another folder, or delete it")
-    path = Path(out).expanduser()
-    held = storage.names_in(storage.join(out, CHECKPOINTS))
-    is_begun = is_resumable and all(map(_OURS.fullmatch, held)) and (held or names <= {CHECKPOINTS, LOGS})
-    if path.is_file() or (names and not is_begun):
-        raise InputError(f"{out} already exists; give another folder, or delete it")
-    if not storage.is_remote(out):
-        with staging_folder(beside=path if path.is_dir() else path.parent):
-            pass
+    _check_free(out)
+    storage.check_writable(out)
 
 
 def clear_checkpoints(out: str) -> None:
@@ -31,3 +56,14 @@ def clear_checkpoints(out: str) -> None:
     folder = storage.join(out, CHECKPOINTS)
     for name in filter(_OURS.fullmatch, storage.names_in(folder)):
         storage.remove(storage.join(folder, name))
+
+
+def _check_free(folder: str) -> None:
+    """A user's own files, such as a log, may be there."""
+    if (kind := formats.kind_of(folder)) == formats.Kind.UNFINISHED:
+        return
+    others = [name for name in storage.names_in(storage.join(folder, CHECKPOINTS)) if not _OURS.fullmatch(name)]
+    held = kind or listing([*formats.model_files_in(folder), *(f"{CHECKPOINTS}/{name}" for name in others)], 3)
+    if held:
+        held = "a finished model" if kind == formats.Kind.MODEL else held
+        raise InputError(f"{folder} already exists, and holds {held}; give another folder, or delete it")

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from bert_tf import storage
 from bert_tf.checkpoints import adapters, names
 from bert_tf.checkpoints.config_file import format_config
 from bert_tf.checkpoints.encoder import BertEncoder
@@ -206,15 +207,16 @@ class TaskModel(FittedModel):
         y: Any = None,
         max_loss: float = 0.01,
         format: str = "saved_model",
-    ) -> Path:
-        """Write a checked SavedModel as the next version under `base_path`, and return its folder.
+    ) -> Path | str:
+        """Write a checked SavedModel as the next version under `base_path`, and return its folder; a URL as a string.
 
         With `format="tflite"`, `base_path` is itself the new folder.
         In another precision it is scored on `x` and any labels `y`, and refused if it loses over `max_loss`.
         """
         exporting = importlib.import_module("bert_tf.export.formats")
         with lora.merged(self.encoder.dense_layers()):
-            return exporting.export(self, Path(base_path).expanduser(), precision, x, y, max_loss, format)
+            folder = exporting.export(self, storage.join(base_path), precision, x, y, max_loss, format)
+        return folder if storage.is_remote(folder) else Path(folder)
 
     def _stored_head(self) -> dict[str, np.ndarray]:
         return stored_tensors(self._trained_head(), self.encoder.config.model_type)
