@@ -10,13 +10,13 @@ from bert_tf.errors import InputError, listing
 from bert_tf.hardware import is_x86
 from bert_tf.tasks.task_model import TaskModel
 
-from .measurement import Yardstick
+from .measurement import AccuracyCheck
 from .saved_model import next_version, write_saved_model
 from .tflite import new_folder, write_tflite
 
 
 class _Format(NamedTuple):
-    write: Callable[[TaskModel, Path, str, Yardstick | None, float], None]  # Fills an empty folder, and checks it.
+    write: Callable[[TaskModel, Path, str, AccuracyCheck | None, float], None]  # Fills an empty folder, and checks it.
     place: Callable[[str], AbstractContextManager[str]]  # From the caller's path to the new folder, which it reserves.
     last: str  # The file without which no loader takes the folder.
     precisions: tuple[str, ...]
@@ -41,5 +41,5 @@ def export(model: TaskModel, path: str, precision: str, x: Any, y: Any, max_loss
     if precision != "float32" and x is None:
         raise InputError(f"an export in {precision} is measured against float32, so it needs texts: give --data, or x")
     with place(path) as folder, storage.replaced(folder, last) as staged:
-        write(model, staged, precision, None if precision == "float32" else Yardstick(model, x, y), max_loss)
+        write(model, staged, precision, None if precision == "float32" else AccuracyCheck(model, x, y), max_loss)
     return folder

@@ -28,7 +28,7 @@ _CLAIMS: dict[str, Callable[[Row], Any]] = {
 }
 
 
-class Yardstick:
+class AccuracyCheck:
     """A seeded sample of the data, in random order. Without labels, float32's own answers stand in for them."""
 
     def __init__(self, model: Answerer, x: Any, y: Any) -> None:

@@ -16,7 +16,7 @@ from bert_tf.tasks.exported import ExportedModel
 from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 
 from .int8 import int8_layers
-from .measurement import Yardstick
+from .measurement import AccuracyCheck
 from .precision import Arithmetic
 from .signatures import Signature, settings_signature, short_requests, signatures
 from .verification import verify_export
@@ -33,8 +33,10 @@ def next_version(base_path: str) -> Iterator[str]:
         yield storage.join(base_path, str(max(formats.versions(base_path), default=0) + 1))
 
 
-def write_saved_model(model: TaskModel, folder: Path, precision: str, data: Yardstick | None, max_loss: float) -> None:
-    settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
+def write_saved_model(
+    model: TaskModel, folder: Path, precision: str, data: AccuracyCheck | None, max_loss: float
+) -> None:
+    settings = model.settings() | {"precision": precision}
     entry_points = signatures(model) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     arithmetic = Arithmetic(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
     if precision == "int8" and data:

@@ -23,7 +23,7 @@ from bert_tf.tasks.qa import QuestionAnswerer
 from bert_tf.tasks.task import Answers
 from bert_tf.tasks.task_model import TaskModel, input_specs, trace
 
-from .measurement import Yardstick
+from .measurement import AccuracyCheck
 from .signatures import signatures
 from .verification import compare_with_keras
 
@@ -36,8 +36,8 @@ def new_folder(folder: str) -> Iterator[str]:
         yield folder
 
 
-def write_tflite(model: TaskModel, folder: Path, precision: str, data: Yardstick | None, max_loss: float) -> None:
-    settings = model.settings() | model.task.fixed_settings() | {"precision": precision}
+def write_tflite(model: TaskModel, folder: Path, precision: str, data: AccuracyCheck | None, max_loss: float) -> None:
+    settings = model.settings() | {"precision": precision}
     entry_points = signatures(model)
     _convert(model, entry_points[SIGNATURE].samples[0], precision, folder)
     write_vocabulary(folder, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
@@ -51,7 +51,7 @@ def write_tflite(model: TaskModel, folder: Path, precision: str, data: Yardstick
 
 def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> None:
     def from_ids(**ids: tf.Tensor) -> Answers:
-        features = model.tokenizer.from_ids(**ids, max_length=model.max_length)
+        features = model.tokens_from_ids(**ids)
         if isinstance(model, QuestionAnswerer):  # The runner compares the spans of a long context's windows.
             spans = model.window_spans(features)
             return model.answer_from_spans(spans, features) | {"span": spans}

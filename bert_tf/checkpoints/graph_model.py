@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
+from bert_tf import formats
 from bert_tf.checkpoints.fused_kernels import fuse_kernels
 from bert_tf.errors import InputError
 
@@ -39,6 +40,7 @@ class GraphModel:
         fuse: bool = True,
     ) -> None:
         """With `fuse=False` the graph runs just as stock TF Serving has it."""
+        formats.SAVED_MODEL.verify(folder)
         config = config_pb2.ConfigProto(
             intra_op_parallelism_threads=intra_op_threads, inter_op_parallelism_threads=inter_op_threads
         )

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.errors import InputError
-from bert_tf.modeling import lora
 from bert_tf.pretraining.prepared import vocabulary_digest
 from bert_tf.tasks.task_model import TaskModel
 
@@ -45,9 +44,8 @@ def _of_blocks(teacher: TaskModel, numbers: Sequence[int], settings: dict[str, o
     encoder = BertEncoder(config, pooler=source.pooler is not None, randomize=False)
     encoder.origin = f"blocks {list(numbers)} of {source.origin}"
     student = type(teacher)(encoder, teacher.tokenizer, **settings)
-    with lora.merged(source.dense_layers()):
-        stored = teacher.named_weights()
-        for name, weight in student.named_weights().items():
-            name = re.sub(r"(?<=layer\.)\d+", lambda found: str(numbers[int(found[0])] - 1), name)
-            weight.assign(stored[name])
+    stored = (teacher.merged_copy() if source.lora_rank else teacher).named_weights()
+    for name, weight in student.named_weights().items():
+        name = re.sub(r"(?<=layer\.)\d+", lambda found: str(numbers[int(found[0])] - 1), name)
+        weight.assign(stored[name])
     return student

@@ -34,6 +34,7 @@ class BertConfig:
     initializer_range: float = 0.02
     model_type: str = "bert"
     is_decoder: bool = False  # A token attends only to itself and those before it.
+    trained_positions: int | None = None  # How many of the positions pretraining reached. None is all of them.
 
     def __post_init__(self) -> None:
         for name, supported in (("model_type", MODEL_TYPES), ("hidden_act", ACTIVATIONS)):
@@ -52,6 +53,11 @@ class BertConfig:
     def from_size(cls, name_or_file: str | Path, **changes: Any) -> Self:
         """Take `tiny`, `mini`, `small`, `medium`, `base`, `large` or a TOML file, and change some fields."""
         return dataclasses.replace(read_settings(cls, "sizes", name_or_file), **changes)
+
+    @property
+    def usable_positions(self) -> int:
+        """The longest row that a task reads by default."""
+        return min(self.trained_positions or self.max_position_embeddings, self.max_position_embeddings)
 
     @property
     def head_size(self) -> int:

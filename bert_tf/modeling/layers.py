@@ -65,7 +65,7 @@ class Dense(keras.Layer):
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
         product = tf.matmul(hidden, self.kernel)
-        if self.adapter is not None and not self.adapter.merged:
+        if self.adapter is not None:
             product += self.adapter(hidden)
         return dense(product, self.bias, self.activation)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import random
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,7 +22,6 @@ from bert_tf.checkpoints.saving import stored_tensors, write_folder
 from bert_tf.data.answers import Arrays, to_numpy
 from bert_tf.data.batching import Features, mapped
 from bert_tf.errors import InputError, listing
-from bert_tf.modeling import lora
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.modeling.layers import Dense, set_policy
 from bert_tf.tasks.fitting import Data, FittedModel
@@ -56,7 +56,7 @@ class TaskModel(FittedModel):
         set_policy(encoder, "float32")
         self.encoder, self.tokenizer = encoder, tokenizer
         self.task = self.task_type(**{name: value for name, value in settings.items() if value is not None})
-        default = min(self.task.max_length, encoder.config.max_position_embeddings)
+        default = min(self.task.max_length, encoder.config.usable_positions)
         self._set_max_length(default if settings.get("max_length") is None else self.task.max_length)
         self._build_head()
         self.built = True
@@ -77,6 +77,9 @@ class TaskModel(FittedModel):
     def tokenize(self, **inputs: tf.Tensor) -> Features:
         return self.tokenizer(**inputs, max_length=self.max_length)
 
+    def tokens_from_ids(self, **ids: tf.Tensor) -> Features:
+        return self.tokenizer.from_ids(**ids, max_length=self.max_length)
+
     def answer_from_tokens(self, features: Features) -> Answers:
         """From a row of tokens each to the task's answer, as TensorFlow ops."""
         raise NotImplementedError
@@ -87,7 +90,7 @@ class TaskModel(FittedModel):
 
     def signatures(self) -> dict[str, Callable[..., Answers]]:
         def from_ids(**ids: tf.Tensor) -> Answers:
-            return self.answer_from_tokens(self.tokenizer.from_ids(**ids, max_length=self.max_length))
+            return self.answer_from_tokens(self.tokens_from_ids(**ids))
 
         return {DEFAULT_SIGNATURE: self.answer, "tokenize": self.tokenizer.tokenize, "from_ids": from_ids}
 
@@ -123,7 +126,7 @@ class TaskModel(FittedModel):
     @classmethod
     def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """For a stored head whose folder does not state them."""
-        return {"max_length": checkpoint.config.max_position_embeddings}
+        return {"max_length": checkpoint.config.usable_positions}
 
     @classmethod
     def _assemble(cls, checkpoint: Checkpoint, keeps_head: bool, settings: dict[str, Any]) -> Self:
@@ -187,10 +190,24 @@ class TaskModel(FittedModel):
         """What a model folder or an export records in `bert_tf.json`."""
         return self.task.settings()
 
+    def merged_copy(self) -> Self:
+        """A model with the same answers and weights of its own, into which any adapters are merged."""
+        source, state = self.encoder, random.getstate()
+        encoder = type(source)(source.config, pooler=source.pooler is not None, randomize=False)
+        copy = type(self)(encoder, self.tokenizer, **self.task_type.own_settings(self.settings()))
+        random.setstate(state)  # New layers draw seeds from it, and so does the next `fit`.
+        own = self.named_weights()
+        for name, weight in copy.named_weights().items():
+            weight.assign(own[name])
+        for layer, adapted in zip(encoder.dense_layers(), source.dense_layers(), strict=True):
+            if adapted.adapter is not None:
+                layer.kernel.assign_add(adapted.adapter.update())
+        return copy
+
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read. Adapters are merged."""
-        with lora.merged(self.encoder.dense_layers()):
-            tensors = stored_tensors(names.encoder_weights(self.encoder), self.encoder.config.model_type)
+        encoder = self.merged_copy().encoder if self.encoder.lora_rank else self.encoder
+        tensors = stored_tensors(names.encoder_weights(encoder), encoder.config.model_type)
         write_folder(folder, tensors | self._stored_head(), self.tokenizer, self._descriptions(), self.settings())
 
     def save_adapter(self, folder: str | Path) -> None:
@@ -214,8 +231,7 @@ class TaskModel(FittedModel):
         In another precision it is scored on `x` and any labels `y`, and refused if it loses over `max_loss`.
         """
         exporting = importlib.import_module("bert_tf.export.formats")
-        with lora.merged(self.encoder.dense_layers()):
-            folder = exporting.export(self, storage.join(base_path), precision, x, y, max_loss, format)
+        folder = exporting.export(self.merged_copy(), storage.join(base_path), precision, x, y, max_loss, format)
         return folder if storage.is_remote(folder) else Path(folder)
 
     def _stored_head(self) -> dict[str, np.ndarray]:

@@ -7,17 +7,23 @@ from typing import Any
 import keras
 from absl import logging
 
+from bert_tf.data.labelled import Labelled
 from bert_tf.errors import InputError, listing
 
 _LOWER_IS_BETTER = {"loss", "mean_squared_error"}
 
 
 class EpochScores(keras.callbacks.Callback):
-    """Adds `score()` to the logs as `val_*`. With `keep_best`, the epoch that was best on it is restored."""
+    """Adds `score()` to the logs as `val_*`. With `keep_best`, the epoch that was best on it is restored.
 
-    def __init__(self, score: Callable[[], dict[str, Any]], keep_best: str | None = None) -> None:
+    `data` is what it scores. A run can be resumed only with the same, as it compares new scores with old ones.
+    """
+
+    def __init__(
+        self, score: Callable[[], dict[str, Any]], keep_best: str | None = None, data: Labelled | None = None
+    ) -> None:
         super().__init__()
-        self._score, self.keep_best = score, keep_best
+        self._score, self.keep_best, self.data = score, keep_best, data
         self.scores: dict[str, Any] = {}  # Of the weights that the model ends with.
         self.epoch = 0
         self._best: float | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from bert_tf.export.measurement import Yardstick
+from bert_tf.export.measurement import AccuracyCheck
 from bert_tf.serving.models import Models
 from bert_tf.serving.settings import ServerSettings
 
@@ -120,7 +120,7 @@ def test_without_labels_the_loss_is_the_share_of_changed_answers(trained, sample
         return {"label": np.full(len(request["text"]), "billing", object)}
 
     kept = np.mean(trained.predict(sample[0])["label"] == "billing")
-    measured = Yardstick(trained, sample[0], None).measure(ExportedModel(trained.task, always_billing), 1)
+    measured = AccuracyCheck(trained, sample[0], None).measure(ExportedModel(trained.task, always_billing), 1)
     assert measured["loss"] == pytest.approx(1 - kept)
 
 
