@@ -1,38 +1,37 @@
 """What `vocab`, `prepare` and `pretrain` share: the text and the vocabulary that their flags name."""
 
-from pathlib import Path
-
 from absl import flags
 
-from bert_tf import storage
+from bert_tf.cli.commands import typed_flags
 from bert_tf.errors import InputError
-from bert_tf.pretraining.preparation import learn_vocabulary
-from bert_tf.pretraining.prepared import VOCABULARY_FILES, is_prepared
+from bert_tf.pretraining.preparation import found, learn_vocabulary
 from bert_tf.readers.corpus import RawCorpus
 from bert_tf.tokenization.tokenizer import Tokenizer
 
-
-def raw_corpus(paths: list[str], values: flags.FlagValues) -> RawCorpus:
-    if done := next(filter(is_prepared, paths), None):
-        raise InputError(f"{done} is a prepared corpus, where files of text are needed")
-    out = Path(values.out).expanduser().resolve()
-    if around := next((path for path in paths if out.is_relative_to(Path(path).expanduser().resolve())), None):
-        raise InputError(f"--out is inside {around}, and would be read as text next time; give another folder")
-    return RawCorpus.find(paths, values.encoding, values.text_column)
+VOCABULARY_FLAGS = ["vocab_size", "cased", "strip_accents"]
 
 
-def stored_tokenizer(name_or_path: str) -> Tokenizer:
-    """Of a Hub model, a folder or a vocabulary file."""
-    if not storage.is_remote(name_or_path):
-        return Tokenizer.from_pretrained(name_or_path)
-    with storage.fetched(name_or_path, VOCABULARY_FILES) as local:
-        return Tokenizer.from_pretrained(local)
+def raw_corpus(values: flags.FlagValues) -> RawCorpus:
+    return found(values.corpus, values.encoding, values.text_column)
 
 
-def tokenizer_for(corpus: RawCorpus, vocab_size: int, values: flags.FlagValues) -> Tokenizer:
-    """That of `--vocab`, or a new one."""
+def new_tokenizer(corpus: RawCorpus, vocab_size: int, values: flags.FlagValues) -> Tokenizer:
+    return learn_vocabulary(corpus, vocab_size, **typed_flags(values, ["cased", "strip_accents"]))
+
+
+def given_tokenizer(values: flags.FlagValues) -> Tokenizer | None:
     if not values.vocab:
-        return learn_vocabulary(corpus, vocab_size, bool(values.cased))
-    if values["vocab_size"].present or values["cased"].present:
-        raise InputError("--vocab_size and --cased are for a vocabulary that is yet to be learnt, not for --vocab")
-    return stored_tokenizer(values.vocab)
+        return None
+    check_vocabulary_flags(tokenizer := Tokenizer.from_pretrained(values.vocab), values.vocab, values)
+    return tokenizer
+
+
+def check_vocabulary_flags(tokenizer: Tokenizer, source: object, values: flags.FlagValues) -> None:
+    """They cannot change a vocabulary that exists, so they must agree with it."""
+    actual = [len(tokenizer.vocabulary), not tokenizer.config.do_lower_case, tokenizer.config.strips_accents]
+    for name, value in zip(VOCABULARY_FLAGS, actual, strict=True):
+        if typed_flags(values, [name]).get(name, value) != value:
+            raise InputError(
+                f"--{name} is for a vocabulary that is yet to be learnt, and that of {source} has {name}={value}."
+                " Leave the flag out, or give it with the files of text and no --vocab"
+            )

@@ -1,7 +1,9 @@
 """Batches of `(features, targets)` for an objective. Targets are named grids, with IGNORED where nothing is scored."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -17,16 +19,55 @@ from bert_tf.tokenization.tokenizer import Tokenizer
 
 _GRIDS = ("token_ids", "segment_ids", "example_ids", "starts", "labels")
 _PREFETCHED = 16  # Enough to cover the making of a block's rows.
+_QUIET_SECONDS = 0.5
+
+
+class Shutoff:
+    """Brings the making of batches to rest, when a run ends before its last step.
+
+    A process that exits while tf.data's thread is in Python hangs: the iterator waits for that thread, and the thread
+    for the interpreter.
+    """
+
+    def __init__(self) -> None:
+        self._is_open, self._in_call, self._was_called = True, threading.Lock(), threading.Event()
+        self._has_more = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_open = False
+        while self._has_more and self._was_called.wait(_QUIET_SECONDS):
+            with self._in_call:
+                self._was_called.clear()
+
+    def rows(self, take: Callable[[], list[Row]], is_last: bool) -> list[Row]:
+        """Once it is shut, batches without rows fill the prefetch buffer at once."""
+        with self._in_call:
+            self._has_more = True
+            self._was_called.set()
+            rows = take() if self._is_open else []
+            self._has_more = not is_last
+            return rows
 
 
 def training_batches(
-    corpus: SplitCorpus, tokenizer: Tokenizer, recipe: PretrainingRecipe, seed: int, first_step: int = 0
+    corpus: SplitCorpus,
+    tokenizer: Tokenizer,
+    recipe: PretrainingRecipe,
+    seed: int,
+    first_step: int = 0,
+    shutoff: Shutoff | None = None,
 ) -> tf.data.Dataset:
+    shutoff = shutoff or Shutoff()
+
     def of_phase(phase: Phase) -> tf.data.Dataset:
         stream = RowStream(corpus, phase.length, recipe.pair_task, seed)
 
         def rows(step: int) -> list[Row]:
-            return stream.take((step - phase.steps.start) * phase.batch_size, phase.batch_size)
+            first = (step - phase.steps.start) * phase.batch_size
+            return shutoff.rows(lambda: stream.take(first, phase.batch_size), is_last=step + 1 == recipe.max_steps)
 
         steps = range(max(phase.steps.start, first_step), phase.steps.stop)
         return _batches(rows, phase._replace(steps=steps), tokenizer, recipe, seed)

@@ -1,6 +1,8 @@
 """The Keras model that pretrains an encoder."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
 from pathlib import Path
 from typing import Any, Self
@@ -19,18 +21,23 @@ from bert_tf.errors import InputError, listing
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.modeling.layers import set_policy
-from bert_tf.pretraining.batches import scoring_batches, training_batches, unigram_scores
+from bert_tf.pretraining.batches import Shutoff, scoring_batches, training_batches, unigram_scores
 from bert_tf.pretraining.objectives import OBJECTIVES
-from bert_tf.pretraining.preparation import Corpus, opened
+from bert_tf.pretraining.preparation import UNKNOWN_REMEDY, Corpus, located, opened, without_dev
+from bert_tf.pretraining.prepared import PreparedCorpus
 from bert_tf.pretraining.progress import HeldOutScores, Progress
 from bert_tf.pretraining.recipe import PretrainingRecipe, RecipeSource, resolved
-from bert_tf.pretraining.stream import SplitCorpus
+from bert_tf.pretraining.shards import Text
+from bert_tf.pretraining.stream import SplitCorpus, sample
+from bert_tf.readers.corpus import RawCorpus
 from bert_tf.tokenization.tokenizer import Tokenizer
+from bert_tf.tokenization.unknown import check_unknown
 from bert_tf.training.checkpoints import Checkpoints
 from bert_tf.training.model import Plan, SteppedModel
 from bert_tf.training.strategies import is_chief
 
 SCORED_TOKENS = 100_000
+CHECKPOINT_FILES = [f"step-00000001/{name}" for name in ("state.json", "vocab.txt", "model.safetensors")]
 _REPORTS, _MOST_STEPS_BETWEEN_REPORTS, _EVALUATIONS = 100, 100, 10
 
 
@@ -66,23 +73,25 @@ class Pretrainer(SteppedModel):
     def from_scratch(cls, tokenizer: Tokenizer, recipe: RecipeSource = "laptop", **changes: Any) -> Self:
         """A model of the recipe's `size`, with random weights. Any field of the recipe may be given by name."""
         recipe = resolved(recipe, changes)
-        config = BertConfig.from_size(
-            recipe.size, vocab_size=len(tokenizer.vocabulary), is_decoder=recipe.objective == "left_to_right"
-        )
-        return cls(BertEncoder(config), tokenizer, recipe)
+        _check_vocab_size(changes, tokenizer)
+        return cls(BertEncoder(new_config(recipe, changes, len(tokenizer.vocabulary))), tokenizer, recipe)
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | Path, recipe: RecipeSource = "domain", **changes: Any) -> Self:
         """Go on from a pretrained model. It keeps its objective unless another is given, and the heads that it has."""
         checkpoint, recipe = Checkpoint(name_or_folder), resolved(recipe, changes)
+        if changes.get("size"):
+            raise InputError(f"size is for a new model, but {name_or_folder} has its own")
         is_bert = checkpoint.config.model_type == "bert"
         if not changes.get("objective") and (recipe.objective, recipe.sentence_task) == ("masked", None):
             stored = "left_to_right" if checkpoint.config.is_decoder else checkpoint.settings.get("objective", "masked")
             pairs = checkpoint.settings.get("sentence_task", None if is_bert else "none")
             recipe = dataclasses.replace(recipe, objective=stored, sentence_task=pairs)
+        recipe.within(checkpoint.config.max_position_embeddings, _given(changes))
         checkpoint.config = dataclasses.replace(checkpoint.config, is_decoder=recipe.objective == "left_to_right")
         encoder = BertEncoder.from_checkpoint(checkpoint, pooler=is_bert)
         model = cls(encoder, Tokenizer.from_pretrained(checkpoint.folder), recipe)
+        _check_vocab_size(changes, model.tokenizer)
         for head, weights in model.objective.heads().items():
             if any(name in checkpoint.tensors for name in weights):
                 checkpoint.restore(weights)
@@ -101,21 +110,27 @@ class Pretrainer(SteppedModel):
         verbose: Any = True,
         **changes: Any,
     ) -> keras.callbacks.History:
-        """Run the recipe on files of text or a prepared corpus. Without `dev`, a little of it is held out.
+        """Run the recipe on files of text or a prepared corpus. `dev`, or else a little of it, is held out.
 
         With `checkpoint_folder` it saves checkpoints there, and the same call resumes from the newest. `log_folder` is
         for TensorBoard. Callbacks and the history get an epoch for each report.
         """
         recipe = self._changed_recipe(changes)
         seed = self._start(recipe, changes, checkpoint_folder)
-        with (
-            opened(corpus, self.tokenizer) as prepared,
-            opened(prepared if dev is None else dev, self.tokenizer) as dev_corpus,
-        ):
-            text = SplitCorpus(prepared, holds_out=dev is None)
+        corpus, dev = located(corpus), None if dev is None else located(dev)
+        for source, folder in itertools.product((corpus, dev), filter(None, (checkpoint_folder, log_folder))):
+            if isinstance(source, RawCorpus):
+                source.check_output(folder, CHECKPOINT_FILES)
+        with contextlib.ExitStack() as stack:
+            prepared = stack.enter_context(opened(without_dev(corpus, dev), self.tokenizer))
+            prepared.verify()
+            prepared.log_summary()
+            text = SplitCorpus(prepared, None if dev is None else stack.enter_context(opened(dev, self.tokenizer)))
             if recipe.pair_task == "next":
                 text.warn_of_one_document()
-            held_out = text.held_out() if dev is None else SplitCorpus(dev_corpus, holds_out=False).training()
+            held_out = text.held_out()
+            self._check_unknown(corpus, text.training())
+            self._check_unknown(dev, held_out)
             scored = scoring_batches(held_out, self.tokenizer, recipe, SCORED_TOKENS)
             baseline = unigram_scores(scored, text.training(), len(self.tokenizer.vocabulary), self._token_target)
 
@@ -127,14 +142,24 @@ class Pretrainer(SteppedModel):
                 HeldOutScores(lambda: self._score(scored) | baseline, evaluation_steps, steps),
                 Progress(steps, bool(verbose) and is_writer, str(log_folder) if log_folder and is_writer else None),
             ]
+
+            def save(folder: str) -> None:
+                self._note_positions(recipe)
+                self.save_pretrained(folder)
+
             checkpoints = None
             if checkpoint_folder:
-                own = {"model": self.encoder.origin, "sizes": vars(self.encoder.config), "has_dev": dev is not None}
+                sizes = {
+                    name: value for name, value in vars(self.encoder.config).items() if name != "trained_positions"
+                }
+                own = {"model": self.encoder.origin, "sizes": sizes, "has_dev": dev is not None}
                 settings = recipe.deciding() | own | {"seed": seed, "the corpus's checksum": prepared.checksum}
-                checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings, self.save_pretrained)
-            with own_errors():
+                checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings, save)
+            stack.callback(self._note_positions, recipe)
+            logging.info("Training for %s.", ", then ".join(map(str, recipe.phases())))
+            with own_errors(), Shutoff() as shutoff:
                 return self._run(
-                    lambda step: training_batches(text, self.tokenizer, recipe, seed, step),
+                    lambda step: training_batches(text, self.tokenizer, recipe, seed, step, shutoff),
                     recipe,
                     plan,
                     checkpoints,
@@ -146,9 +171,10 @@ class Pretrainer(SteppedModel):
         """The objective's losses and accuracies, and `perplexity`, on the same sample of the corpus every time."""
         recipe = self._changed_recipe(changes)
         self._start(recipe, {}, None)
-        with opened(corpus, self.tokenizer) as prepared:
-            sample = SplitCorpus(prepared, holds_out=False).training()
-        return self._score(scoring_batches(sample, self.tokenizer, recipe, most_tokens))
+        with opened(source := located(corpus), self.tokenizer) as prepared:
+            text = sample(prepared)
+        self._check_unknown(source, text)
+        return self._score(scoring_batches(text, self.tokenizer, recipe, most_tokens))
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, for fine-tuning or for more pretraining. transformers reads it too."""
@@ -159,7 +185,7 @@ class Pretrainer(SteppedModel):
             stored_tensors(self.named_weights(), config.model_type),
             self.tokenizer,
             {"config.json": format_config(config, self.objective.transformers_head)},
-            settings | {"max_length": config.max_position_embeddings},
+            settings | {"max_length": config.usable_positions},
         )
 
     # For the step.
@@ -216,6 +242,20 @@ class Pretrainer(SteppedModel):
     def _unscored(self) -> str:
         return f"{self._token_target}_accuracy"
 
+    def _check_unknown(self, corpus: RawCorpus | PreparedCorpus | None, text: Text) -> None:
+        """Files of text were checked as they were prepared."""
+        if isinstance(corpus, PreparedCorpus):
+            unknown = (text.tokens == self.tokenizer.unk_id).sum()
+            check_unknown(unknown, len(text.tokens), f"a sample of {corpus.folder}", UNKNOWN_REMEDY)
+
+    def _note_positions(self, recipe: PretrainingRecipe) -> None:
+        """Positions past the longest row so far still have random embeddings. A published model has none such."""
+        config, steps = self.encoder.config, int(self.optimizer.iterations) if self.optimizer else 0
+        lengths = [phase.length for phase in recipe.phases() if phase.steps.start < steps]
+        if lengths and (config.trained_positions or self.encoder.origin is None):
+            longest = max(config.trained_positions or 0, *lengths)
+            self.encoder.config = dataclasses.replace(config, trained_positions=longest)
+
     def _score(self, batches: tf.data.Dataset) -> dict[str, float]:
         self.make_test_function()
         self.reset_metrics()
@@ -230,5 +270,23 @@ class Pretrainer(SteppedModel):
             name for name in ("size", "objective", "pair_task") if getattr(recipe, name) != getattr(self.recipe, name)
         ]:
             raise InputError(f"{listing(fixed)} must be given when the model is made")
-        longest = self.encoder.config.max_position_embeddings
-        return dataclasses.replace(recipe, max_length=min(recipe.max_length, longest))
+        _check_vocab_size(changes, self.tokenizer)
+        return recipe.within(self.encoder.config.max_position_embeddings, _given(changes))
+
+
+def new_config(recipe: PretrainingRecipe, changes: dict[str, Any], vocab_size: int) -> BertConfig:
+    """It has positions for the recipe's longest rows, unless its size states a number of its own."""
+    config = BertConfig.from_size(recipe.size, vocab_size=vocab_size, is_decoder=recipe.objective == "left_to_right")
+    if config.max_position_embeddings == BertConfig.max_position_embeddings < recipe.max_length:
+        config = dataclasses.replace(config, max_position_embeddings=recipe.max_length)
+    recipe.within(config.max_position_embeddings, _given(changes))
+    return config
+
+
+def _given(changes: dict[str, Any]) -> list[str]:
+    return [name for name, value in changes.items() if value is not None]
+
+
+def _check_vocab_size(changes: dict[str, Any], tokenizer: Tokenizer) -> None:
+    if changes.get("vocab_size") not in (None, size := len(tokenizer.vocabulary)):
+        raise InputError(f"vocab_size is for a vocabulary that is yet to be learnt, and the model's has {size} tokens")

@@ -1,6 +1,7 @@
 """The settings of a pretraining run."""
 
 import dataclasses
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +19,9 @@ class Phase(NamedTuple):
     steps: range
     length: int
     batch_size: int
+
+    def __str__(self) -> str:
+        return f"{len(self.steps):,} steps of {self.batch_size} rows of {self.length} tokens"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -84,7 +88,24 @@ class PretrainingRecipe(StepRecipe):
         return [phase for phase in both if phase.steps]
 
     def deciding(self) -> dict[str, object]:
-        return {name: value for name, value in super().deciding().items() if name != "evaluation_steps"}
+        """The vocabulary counts through the corpus's checksum."""
+        settings = super().deciding()
+        return {name: value for name, value in settings.items() if name not in ("evaluation_steps", "vocab_size")}
+
+    def within(self, positions: int, given: Collection[str]) -> Self:
+        """For a model with that many positions. Of the settings `given` by name, each takes effect or is refused."""
+        if self.max_length > positions and ("max_length" in given or self.max_length > PretrainingRecipe.max_length):
+            raise InputError(f"max_length is {self.max_length}, but the model has {positions} positions; give no more")
+        recipe = dataclasses.replace(self, max_length=min(self.max_length, positions))
+        if "short_length" in given and recipe.short_length > recipe.max_length:
+            raise InputError(
+                f"short_length {recipe.short_length} is over max_length {recipe.max_length}; give a max_length too"
+            )
+        if "long_batch_size" in given and recipe.phases()[-1].length <= recipe.short_length:
+            raise InputError("long_batch_size has no effect, as no step has rows over short_length; give batch_size")
+        if recipe.objective == "left_to_right" and (unused := sorted({"mask_unit", "mask_share"}.intersection(given))):
+            raise InputError(f'the objective "left_to_right" masks nothing; leave out {listing(unused)}')
+        return recipe
 
 
 RecipeSource = PretrainingRecipe | str | Path
@@ -96,4 +117,9 @@ def resolved(recipe: RecipeSource, changes: dict[str, Any]) -> PretrainingRecipe
     known = take_changes(PretrainingRecipe, unknown := dict(changes))
     if unknown:
         raise InputError(f"a pretraining recipe has no setting {listing(unknown)}")
-    return dataclasses.replace(base, **known)
+    recipe = dataclasses.replace(base, **known)
+    if base.long_batch_size and "long_batch_size" not in known:
+        # A batch that is made to fit a device must still fit it when the long steps begin.
+        in_proportion = max(base.long_batch_size * recipe.batch_size // base.batch_size, 1)
+        return dataclasses.replace(recipe, long_batch_size=in_proportion)
+    return recipe

@@ -1,6 +1,7 @@
 """Tokenized text, and the TFRecord files that hold it: a `tf.train.Example` for each document."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Container, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -37,6 +38,17 @@ class Text(NamedTuple):
         start, lengths = self.lengths[:first].sum(), self.lengths[first:end]
         return type(self)(self.tokens[start : start + lengths.sum()], lengths, self.documents[first:end])
 
+    def document_tokens(self) -> list[bytes]:
+        """Each document in a form that can be compared and hashed."""
+        places = self.sentence_splits()[self.document_splits()].tolist()
+        return [self.tokens[start:end].tobytes() for start, end in itertools.pairwise(places)]
+
+    def without(self, documents: Container[bytes]) -> Self:
+        """`documents` are as `document_tokens` gives them."""
+        is_kept = np.array([tokens not in documents for tokens in self.document_tokens()], bool)
+        kept = np.repeat(is_kept, np.diff(self.document_splits()))  # [sentences]
+        return type(self)(self.tokens[np.repeat(kept, self.lengths)], self.lengths[kept], self.documents[kept])
+
 
 def write_shard(path: str, text: Text) -> None:
     sentences = text.document_splits()
@@ -54,7 +66,11 @@ def read_shard(path: str) -> Text:
     try:
         return Text(*(values.numpy() for values in _read(tf.constant(path))))
     except tf.errors.OpError as error:
-        raise InputError(f"{path} is missing or damaged; delete it and run `bert-tf prepare` again") from error
+        raise damaged(path, "its records cannot be read") from error
+
+
+def damaged(path: str, problem: str) -> InputError:
+    return InputError(f"{path} is missing or damaged: {problem}. Copy it again, or run `bert-tf prepare` again")
 
 
 @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)

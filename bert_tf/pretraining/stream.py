@@ -11,12 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 from absl import logging
 
-from bert_tf import storage
 from bert_tf.errors import InputError
 from bert_tf.pretraining.examples import make_examples
 from bert_tf.pretraining.packing import Row, pack
 from bert_tf.pretraining.prepared import PreparedCorpus
-from bert_tf.pretraining.shards import Text, read_shard
+from bert_tf.pretraining.shards import Text
 
 BLOCK_SHARDS = 16
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.02, 200_000
@@ -24,23 +23,24 @@ _FEWEST_TOKENS = 100
 
 
 class SplitCorpus:
-    """A corpus, less the text that is held out: the last documents of some shards that are spread through it."""
+    """A corpus, less the text that is held out.
 
-    def __init__(self, corpus: PreparedCorpus, holds_out: bool = True) -> None:
+    That is `dev`; or, without one, the last documents of some shards that are spread through the corpus.
+    """
+
+    def __init__(self, corpus: PreparedCorpus, dev: PreparedCorpus | None = None) -> None:
         if corpus.tokens < _FEWEST_TOKENS:
             raise InputError(f"the corpus has {corpus.tokens} tokens, and pretraining needs {_FEWEST_TOKENS} or more")
-        self._corpus = corpus
-        self._read = functools.lru_cache(BLOCK_SHARDS)(
-            lambda shard: read_shard(storage.join(corpus.folder, corpus.shards[shard].name))
-        )
+        self._corpus, self._spread = corpus, _spread(corpus)
+        self._dev = sample(dev) if dev else None
+        self._dev_documents = set(self._dev.document_tokens()) if self._dev else set()
+        self._read = functools.lru_cache(BLOCK_SHARDS)(self._read_shard)
         self.sizes = np.array([shard.tokens for shard in corpus.shards])  # Of the text to train on.
-        self._spread = np.unique(np.linspace(0, len(self.sizes) - 1, BLOCK_SHARDS).astype(int)).tolist()
         self._cuts: dict[int, int] = {}
-        if holds_out:
-            share = min(_HELD_OUT_SHARE * corpus.tokens, _HELD_OUT_TOKENS) / self.sizes[self._spread].sum()
-            for shard in self._spread:
-                self._cuts[shard] = _cut(self._read(shard), share)
-                self.sizes[shard] = self._read(shard).lengths[: self._cuts[shard]].sum()
+        if dev:
+            self._leave_out_dev()
+        else:
+            self._hold_out_ends()
 
     def training(self, shards: Sequence[int] | None = None) -> Text:
         """Without `shards`, a sample from all through the corpus."""
@@ -48,7 +48,7 @@ class SplitCorpus:
         return Text.join([self._read(shard).sentences(0, self._cuts.get(shard)) for shard in chosen])
 
     def held_out(self) -> Text:
-        return Text.join([self._read(shard).sentences(cut) for shard, cut in self._cuts.items()])
+        return self._dev or Text.join([self._read(shard).sentences(cut) for shard, cut in self._cuts.items()])
 
     def warn_of_one_document(self) -> None:
         if self._corpus.documents == 1:
@@ -56,6 +56,38 @@ class SplitCorpus:
                 "The corpus is one document, so a false next sentence comes from elsewhere in it."
                 " In plain text, a blank line ends a document."
             )
+
+    def _read_shard(self, shard: int) -> Text:
+        text = self._corpus.shards[shard].read(self._corpus.folder)
+        return text.without(self._dev_documents) if self._dev else text
+
+    def _leave_out_dev(self) -> None:
+        """By content, which also finds its text in a copy, an archive or a corpus that was prepared with it."""
+        self.sizes = np.array([len(self._read(shard).tokens) for shard in range(len(self.sizes))])
+        if self.sizes.sum() < _FEWEST_TOKENS:
+            raise InputError(
+                "the corpus's text is also in dev, so too little is left to train on."
+                " Without dev, a little of the corpus is held out"
+            )
+        if shared := self._corpus.tokens - self.sizes.sum():
+            logging.warning("Documents that dev has too are left out of training: %s tokens.", f"{shared:,}")
+
+    def _hold_out_ends(self) -> None:
+        share = min(_HELD_OUT_SHARE * self._corpus.tokens, _HELD_OUT_TOKENS) / self.sizes[self._spread].sum()
+        for shard in self._spread:
+            self._cuts[shard] = _cut(self._read(shard), share)
+            self.sizes[shard] = self._read(shard).lengths[: self._cuts[shard]].sum()
+
+
+def sample(corpus: PreparedCorpus) -> Text:
+    """Text to score on, from all through the corpus."""
+    if corpus.tokens < _FEWEST_TOKENS:
+        raise InputError(f"the text to score on has {corpus.tokens} tokens, and needs {_FEWEST_TOKENS} or more")
+    return Text.join([corpus.shards[shard].read(corpus.folder) for shard in _spread(corpus)])
+
+
+def _spread(corpus: PreparedCorpus) -> list[int]:
+    return np.unique(np.linspace(0, len(corpus.shards) - 1, BLOCK_SHARDS).astype(int)).tolist()
 
 
 def _cut(text: Text, share: float) -> int:

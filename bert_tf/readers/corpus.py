@@ -1,65 +1,184 @@
 """Running text, as documents of paragraphs."""
 
+import collections
 import dataclasses
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Self
 
-import tensorflow as tf
+from absl import logging
 
 from bert_tf import storage
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, listing
+from bert_tf.readers.archives import unpacked
+from bert_tf.readers.corpus_files import CorpusFile, Kind, find_files, held_out, is_aside, kind_of, would_find
 from bert_tf.readers.examples import read_texts
+from bert_tf.readers.markup import html_paragraphs, markdown_paragraphs
 from bert_tf.readers.records import READERS
 from bert_tf.readers.sources import SAMPLE_ROWS, Example, Source
 
 _WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
 _JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _LINE_CHARACTERS = 2**16
-_NOT_CORPUS = re.compile(r"[._].*|(readme|license)(\.\w+)?", re.IGNORECASE)
+_number = operator.itemgetter(0)
+_DEEPEST_ARCHIVE = 3
+_NAMED_FILES, _DESCRIBED_TABLES = 20, 5
 
 Paths = str | Path | Sequence[str | Path]
+Numbered = Iterator[tuple[int, str]]  # Paragraphs, each with a number that changes from one document to the next.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class RawCorpus:
-    """Files of text, in a fixed order."""
+    """Files of text, in a fixed order. The first pass through them logs what it reads."""
 
-    files: tuple[Source, ...]
+    paths: list[str]
+    files: list[CorpusFile]
+    encoding: str | None = None
+    text_column: str | None = None
+    was_read: bool = False
 
     @classmethod
-    @storage.plain_errors()
-    def find(cls, paths: Paths, encoding: str | None = None, text_column: str | None = None) -> "RawCorpus":
-        """Each path is a file, a folder or a pattern. In a folder, hidden files, READMEs and licences are not text."""
-        files = []
-        for path in map(storage.join, [paths] if isinstance(paths, str | Path) else paths):
-            matches = [path] if storage.exists(path) else sorted(tf.io.gfile.glob(path))
-            if not (found := [file for match in matches for file in _files_under(match)]):
-                raise InputError(f"{path}: {'the folder has no files' if matches else 'no such file or folder'}")
-            files += found
-        return cls(tuple(Source(file, encoding, text_column=text_column) for file in dict.fromkeys(files)))
+    def find(cls, paths: Paths, encoding: str | None = None, text_column: str | None = None) -> Self:
+        """Each path is a file, a folder or a pattern."""
+        given = [storage.join(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+        if not given:
+            raise InputError("the corpus is an empty list; give a file, a folder or a pattern")
+        corpus = cls(given, find_files(given, encoding), encoding, text_column)
+        if not any(file.kind.is_read for file in corpus.files):
+            raise corpus.no_text_error()
+        return corpus
 
-    def paragraphs(self) -> Iterator[tuple[int, str]]:
-        """Each with the number of its document. No document spans two files, and a table has one in each row."""
-        document = -1
-        for source in map(_with_encoding, self.files):
-            if table := _as_table(source):
-                texts = _row_paragraphs(table)
-            else:
-                texts = ((number, example.texts[0]) for number, example in read_paragraphs(source, _LINE_CHARACTERS))
-            for _, paragraphs in itertools.groupby(texts, key=lambda numbered: numbered[0]):
-                document += 1
-                yield from ((document, text) for _, text in paragraphs)
-        if document < 0:
-            raise InputError(f"{self.files[0].path}{' and the other files' * (len(self.files) > 1)}: there is no text")
+    def without(self, dev: Self) -> Self:
+        files = held_out(self.files, dev.files)
+        if not any(file.kind.is_read for file in files):
+            raise InputError(
+                f"every file of the corpus is also in dev ({listing(dev.paths, 3)}), so none is left to train on."
+                " Without dev, a little of the corpus is held out"
+            )
+        return dataclasses.replace(self, files=files)
 
-    def texts(self) -> Iterator[str]:
-        return (text for _, text in self.paragraphs())
+    def part(self, part: int, parts: int) -> Self:
+        """Every `parts`-th file. Those that are passed over count too, so the rules for that never move a file."""
+        if parts == 1:
+            return self
+        return dataclasses.replace(self, files=[file for file in self.files if file.size is not None][part::parts])
 
     def sizes(self) -> list[tuple[str, int]]:
-        """The name and bytes of each file."""
-        return [(Path(source.path).name, tf.io.gfile.stat(str(source.path)).length) for source in self.files]
+        """The name and bytes of each file, read or not. Stored corpora hold a checksum of this."""
+        return [(Path(file.path).name, file.size) for file in self.files if file.size is not None]
+
+    def check_output(self, out: str | Path, names: Iterable[str]) -> None:
+        """Refuse to write files of those names into `out`, if they would become part of the corpus."""
+        for path, name in itertools.product(self.paths, names):
+            if would_find(path, file := storage.join(out, name)):
+                raise InputError(
+                    f"--out is inside the corpus {path}, which would take in {file} next time; give another --out"
+                )
+
+    def paragraphs(self) -> Numbered:
+        """Each with the number of its document. No document spans two files, and a table has one in each row."""
+        reader = _Reader(self, is_quiet=self.was_read)
+        self.was_read = True
+        return reader.paragraphs()
+
+    def texts(self) -> Iterator[str]:
+        """Refuses a corpus that has none."""
+        text = None
+        for _, text in self.paragraphs():
+            yield text
+        if text is None:
+            raise self.no_text_error()
+
+    def no_text_error(self) -> InputError:
+        return InputError(" ".join([f"{listing(self.paths, 3)}: there is no text.", *_passed_over(self.files)]))
+
+
+class _Reader:
+    """One pass through a corpus."""
+
+    def __init__(self, corpus: RawCorpus, is_quiet: bool) -> None:
+        self._corpus, self._is_quiet, self._tables = corpus, is_quiet, 0
+
+    def paragraphs(self) -> Numbered:
+        files = [file for file in self._corpus.files if file.kind.is_read]
+        names = listing((_shown(file.path) for file in files), 3)
+        self._log(logging.INFO, f"Reading {_counted(len(files), 'file')}: {names}.")
+        self._log(logging.WARNING, *_passed_over(self._corpus.files))
+        document = -1
+        for file in files:
+            for _, paragraphs in itertools.groupby(self._of_file(file, file.path, 0), _number):
+                document += 1
+                for _, text in paragraphs:
+                    if names:
+                        self._log(logging.INFO, f"The text starts: {text[:200]!r}")
+                        names = ""
+                    yield document, text
+        self._log(logging.INFO, f"Read {_counted(document + 1, 'document')}.")
+
+    def _of_file(self, file: CorpusFile, name: str, depth: int) -> Numbered:
+        """`name` is what the user knows the file by, which for an archive's member is not its path."""
+        if file.kind in (Kind.TAR, Kind.ZIP):
+            return self._of_archive(file, name, depth + 1)
+        source = _with_encoding(Source(file.path, self._corpus.encoding, text_column=self._corpus.text_column))
+        if file.kind is Kind.HTML:
+            return _in_pieces(0, html_paragraphs(source.text_file().lines(_LINE_CHARACTERS)))
+        if file.kind is Kind.MARKDOWN:
+            return _in_pieces(0, markdown_paragraphs(source.text_file()))
+        if table := _as_table(source):
+            return self._of_table(table, name)
+        return ((number, example.texts[0]) for number, example in read_paragraphs(source, _LINE_CHARACTERS))
+
+    def _of_table(self, source: Source, name: str) -> Numbered:
+        for row, example in enumerate(read_texts(source)):
+            # JSON can spell half of a surrogate pair, which is no character.
+            yield from _in_pieces(row, "\n".join(example.texts).encode(errors="ignore").decode().splitlines())
+
+    def _of_archive(self, archive: CorpusFile, name: str, depth: int) -> Numbered:
+        if depth > _DEEPEST_ARCHIVE:
+            raise InputError(f"{archive.path} is an archive inside {_DEEPEST_ARCHIVE} others; unpack them")
+        unread, document = list[CorpusFile](), 0
+        for member, copy in unpacked(archive.path, is_zip=archive.kind is Kind.ZIP):
+            try:
+                is_skipped = any(is_aside(part) for part in PurePosixPath(member).parts if part != "..")
+                file = CorpusFile(copy, Kind.ASIDE if is_skipped else kind_of(copy, self._corpus.encoding))
+                if not file.kind.is_read:
+                    unread.append(file._replace(path=f"{name}/{member}"))
+                    continue
+                for _, paragraphs in itertools.groupby(self._of_file(file, f"{name}/{member}", depth), _number):
+                    document += 1
+                    yield from ((document, text) for _, text in paragraphs)
+            except InputError as error:
+                raise InputError(str(error).replace(copy, f"{archive.path}/{member}")) from error
+        self._log(logging.WARNING, *_passed_over(unread))
+
+    def _log(self, level: int, *lines: str) -> None:
+        for line in () if self._is_quiet else lines:
+            logging.log(level, "%s", line)
+
+
+def _passed_over(files: Iterable[CorpusFile]) -> list[str]:
+    """A sentence for each reason."""
+    paths = collections.defaultdict(list)
+    for file in files:
+        if not file.kind.is_read:
+            paths[file.kind].append(_shown(file.path))
+    return [f"Passed over ({kind.value}): {listing(paths[kind], _NAMED_FILES)}." for kind in paths]
+
+
+def _shown(path: str) -> str:
+    return path if path.isprintable() else repr(path)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _in_pieces(number: int, lines: Iterable[str]) -> Numbered:
+    return ((number, text) for line in lines for piece in _pieces([line]) if (text := piece.strip()))
 
 
 def read_running_text(source: Source) -> Iterator[Example]:
@@ -106,13 +225,6 @@ def _as_table(source: Source) -> Source | None:
     return source if source.text_column else None
 
 
-def _row_paragraphs(table: Source) -> Iterator[tuple[int, str]]:
-    for row, example in enumerate(read_texts(table)):
-        # JSON can spell half of a surrogate pair, which is no character.
-        lines = "\n".join(example.texts).encode(errors="ignore").decode().splitlines()
-        yield from ((row, text) for line in lines for piece in _pieces([line]) if (text := piece.strip()))
-
-
 def _first_line(lines: Iterable[str]) -> str:
     return next(filter(str.strip, itertools.islice(lines, SAMPLE_ROWS)), "")
 
@@ -131,12 +243,3 @@ def _pieces(parts: Iterable[str]) -> Iterator[str]:
             rest = ""
     if rest:
         yield rest
-
-
-def _files_under(path: str) -> Iterator[str]:
-    if not tf.io.gfile.isdir(path):
-        yield path
-        return
-    for name in storage.names_in(path):
-        if not _NOT_CORPUS.fullmatch(name):
-            yield from _files_under(storage.join(path, name))

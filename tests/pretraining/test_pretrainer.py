@@ -120,7 +120,7 @@ def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
 )
 def test_each_objective_learns_goes_on_from_its_folder_and_classifies(pretrainer, corpus, tmp_path, settings, metric):
     model = pretrainer(**settings)
-    history = model.fit(corpus, corpus, max_steps=30, verbose=False).history
+    history = model.fit(corpus, max_steps=30, verbose=False).history
     assert history["val_perplexity"][-1] < 0.9 * history["val_perplexity"][0]
     assert 0 < history[f"val_{metric}"][-1] < 1
     model.save_pretrained(tmp_path)
