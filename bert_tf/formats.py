@@ -15,14 +15,19 @@ from bert_tf.errors import InputError
 Settings = dict[str, Any]
 
 STAMP = "bert_tf.json"
+WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # All that some library reads as part of a model. Those that a new model lacks must not outlive the old one.
-MODEL_FILES = (
+_MODEL_FILES = (
     *(STAMP, "config.json", "model.safetensors", "model.safetensors.index.json"),
     *("adapter_config.json", "adapter_model.safetensors", "vocab.txt", "tokenizer_config.json", "tokenizer.json"),
     *("special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_bert_config.json"),
-    *("config_sentence_transformers.json", "1_Pooling/config.json"),
+    *("config_sentence_transformers.json", "1_Pooling/config.json", "2_Normalize/config.json"),
 )
 _VERSION, _CHECKSUMS = "format_version", "checksums"
+
+
+class NewerFormatError(InputError):
+    """The file is not damaged, but a later release wrote it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Format:
 
     stamp: str = STAMP
     has_checksums: bool = False
+    unlisted: tuple[str, ...] = ()  # Files that users may replace, and so have no checksum.
     # The first turns settings of version 1 into those of version 2, and so on. Adding one raises the version.
     migrations: tuple[Callable[[Settings], Settings], ...] = ()
 
@@ -44,10 +50,9 @@ class Format:
             return self.unstamped(read_json(local / self.stamp), storage.join(folder, self.stamp))
 
     def write(self, folder: Path, settings: Settings) -> None:
-        stamp = folder / self.stamp
-        files = sorted(file for file in folder.rglob("*") if file.is_file() and file != stamp)
-        listed = {file.relative_to(folder).as_posix(): _sha256(file) for file in files if self.has_checksums}
-        write_json(stamp, self.stamped(settings) | ({_CHECKSUMS: listed} if self.has_checksums else {}))
+        names = [name for name in storage.files_in(folder) if name not in (self.stamp, *self.unlisted)]
+        listed = {_CHECKSUMS: {name: _sha256(folder / name) for name in names}} if self.has_checksums else {}
+        write_json(folder / self.stamp, self.stamped(settings) | listed)
 
     def verify(self, folder: Path) -> None:
         """Refuse a folder in which a file that the stamp lists is missing or has changed."""
@@ -65,8 +70,10 @@ class Format:
     def unstamped(self, values: Settings, source: str) -> Settings:
         if not values:
             return {}
-        if (version := values.get(_VERSION, 0)) not in range(1, self.version + 1):
-            raise InputError(
+        if type(version := values.get(_VERSION)) is not int or version < 1:
+            raise InputError(f"{source} is damaged, or bert-tf did not write it: its {_VERSION} is {version}")
+        if version > self.version:
+            raise NewerFormatError(
                 f"{source} has format version {version}, and this release reads up to {self.version}; upgrade bert-tf"
             )
         settings = {name: value for name, value in values.items() if name not in (_VERSION, _CHECKSUMS)}
@@ -77,10 +84,10 @@ class Format:
 
 MODEL_FOLDER = Format()
 ADAPTER = Format()
-SAVED_MODEL = Format(f"assets.extra/{STAMP}", has_checksums=True)
+SAVED_MODEL = Format(f"assets.extra/{STAMP}", has_checksums=True, unlisted=(WARMUP_FILE,))
 TFLITE = Format(has_checksums=True)
 CORPUS = Format("corpus.json")
-CHECKPOINT = Format("state.json")
+CHECKPOINT = Format("state.json", has_checksums=True)
 
 
 class Kind(enum.StrEnum):
@@ -126,7 +133,8 @@ def kind_of(folder: str | Path) -> Kind | None:
 
 def model_files_in(folder: str | Path) -> list[str]:
     """Those files in the folder that a model saved there would replace or be mixed with."""
-    return [name for name in MODEL_FILES if storage.exists(storage.join(folder, name))]
+    shards = fnmatch.filter(storage.names_in(folder), "model-*-of-*.safetensors")
+    return [name for name in _MODEL_FILES if storage.exists(storage.join(folder, name))] + shards
 
 
 def versions(base_path: str | Path) -> dict[int, str]:

@@ -17,7 +17,7 @@ from bert_tf.errors import InputError
 DEFAULT_SIGNATURE = "serving_default"
 SETTINGS_SIGNATURE = "settings"
 EXTRA_ASSETS = "assets.extra"
-WARMUP_FILE = f"{EXTRA_ASSETS}/tf_serving_warmup_requests"
+WARMUP_FILE = formats.WARMUP_FILE
 # As `inter_op_threads`. Our graphs are one chain of ops, which only loses time in passing between threads.
 CALLERS_THREAD = -1
 

@@ -35,7 +35,7 @@ def write_folder(
     """
     config = {**descriptions["config.json"], "pad_token_id": tokenizer.pad_id}
     is_adapter = adapters.CONFIG_FILE in descriptions
-    with storage.replaced(folder, "config.json", formats.MODEL_FILES) as staged:
+    with storage.replaced(folder, "config.json", formats.model_files_in(folder)) as staged:
         for name, values in {**descriptions, "config.json": config}.items():
             write_json(staged / name, values)
         write_vocabulary(staged, tokenizer.vocabulary, tokenizer.config, config["model_type"], settings["max_length"])

@@ -21,13 +21,13 @@ def claimed(out: str, strategy: tf.distribute.Strategy, adapter_out: str | None 
     """Around a whole run. A folder that is in use, taken or not writable is refused now, not after the training."""
     if adapter_out and Path(storage.join(out)).resolve() == Path(storage.join(adapter_out)).resolve():
         raise InputError("--adapter_out needs another folder than --out")
-    folders = [out, adapter_out] if adapter_out else [out]
     with contextlib.ExitStack() as stack:
-        for folder in folders if is_chief(strategy) else []:
-            stack.enter_context(storage.locked(folder))
-        for folder in folders:
-            _check_free(folder)
-            storage.check_writable(folder)
+        for folder in [out, adapter_out] if adapter_out else [out]:
+            if is_chief(strategy):
+                stack.enter_context(storage.locked(folder))
+            _check_free(folder)  # On every worker, so that none waits for a chief that was refused.
+            if is_chief(strategy):
+                storage.check_writable(folder)
         yield
 
 

@@ -1,7 +1,7 @@
 """Labelled data, in memory or in `tf.data`, as batches of `(inputs, targets)` or `(inputs, targets, weights)`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -118,23 +118,38 @@ class Survey(NamedTuple):
     steps: int
     rows: int
     truncated: int
-    checksum: int
+    tokens: int  # Of the texts themselves.
+    unknown: int
+    # Checksums of the batches' three parts.
+    texts: int
+    labels: int
+    weights: int
+
+    @property
+    def checksum(self) -> int:
+        return self.texts + self.labels + self.weights
 
 
-def survey(batches: tf.data.Dataset) -> Survey:
+def survey(batches: tf.data.Dataset, unknown_id: int = -1, special_ids: Sequence[int] = (-1,)) -> Survey:
     """Count an epoch, as the schedule needs. The pass also finds bad labels before training starts."""
     if batches.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise InputError("the data set repeats for ever, so fit() needs steps_per_epoch")
 
     def count(totals: tf.Tensor, batch: tuple[Any, ...]) -> tf.Tensor:
-        truncated = tf.reduce_sum(tf.cast(batch[0].get("truncated", False), tf.int32))
-        counts = tf.cast(tf.stack([1, tf.shape(batch[1])[0], truncated]), tf.int64)
-        digests = [tf.fingerprint(values[None])[0, :4] for values in tf.nest.flatten(batch)]
-        checksum = tf.reduce_sum(tf.cast(tf.bitcast(tf.stack(digests), tf.uint32), tf.int64))
-        return totals + tf.concat([counts, [checksum]], axis=0)
+        features, targets, *weights = batch
+        ids = features.get("token_ids", tf.zeros([0], tf.int32))
+        is_text = tf.reduce_all(ids[..., None] != special_ids, -1) & features.get("padding_mask", False)
+        marks = (features.get("truncated", False), is_text, is_text & (ids == unknown_id))
+        counts = [tf.constant(1, tf.int64), tf.shape(targets, tf.int64)[0], *map(tf.math.count_nonzero, marks)]
+        return totals + tf.stack([*counts, *map(_checksum, (features, targets, weights))])
 
     with own_errors():
-        found = Survey(*batches.reduce(tf.zeros([4], tf.int64), count).numpy().tolist())
+        found = Survey(*batches.reduce(tf.zeros([len(Survey._fields)], tf.int64), count).numpy().tolist())
     if found.rows == 0:
         raise InputError("there are no texts")
     return found
+
+
+def _checksum(tensors: object) -> tf.Tensor:
+    digests = [tf.bitcast(tf.fingerprint(values[None])[0, :4], tf.uint32) for values in tf.nest.flatten(tensors)]
+    return sum((tf.cast(digest, tf.int64) for digest in digests), tf.constant(0, tf.int64))

@@ -14,6 +14,7 @@ from bert_tf.errors import InputError
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.modeling.swapping import swapped
 from bert_tf.tasks.task_model import TaskModel
+from bert_tf.training.checkpoints import weights_checksum
 from bert_tf.training.precision import computing_in
 from bert_tf.training.strategies import is_tpu
 
@@ -46,7 +47,8 @@ class Lesson:
 
     def settings(self) -> dict[str, Any]:
         """Those on which the trained weights depend."""
-        return {"teacher": self._teacher.encoder.origin, **vars(self._weights)}
+        checksum = {"the checksum of the teacher's weights": weights_checksum(self._teacher.named_weights())}
+        return {"teacher": self._teacher.encoder.origin, **checksum, **vars(self._weights)}
 
     def align(self, batches: tf.data.Dataset) -> None:
         """Fix, for each block, the rotation that best maps the teacher's states onto the student's as they are now.

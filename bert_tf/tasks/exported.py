@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from bert_tf.checkpoints.graph_model import GraphModel, list_versions
+from bert_tf import formats, storage
+from bert_tf.checkpoints.graph_model import GraphModel
 from bert_tf.data.answers import Arrays, to_numpy
 from bert_tf.lite.model import MODEL_FILE
 from bert_tf.tasks.answering import Answerer
@@ -15,12 +16,14 @@ from bert_tf.tasks.task import Task
 _FILES = ("saved_model.pb", MODEL_FILE)
 
 
-def find_export(path: Path) -> Path | None:
-    """Return `path` if it is an export, or its newest version if it is a base path."""
-    if not path.is_dir() or (path / "config.json").is_file():
+def find_export(path: str | Path) -> Path | None:
+    """The export at `path`, or its newest version if it is a base path. One at a URL is copied here."""
+    if storage.exists(storage.join(path, "config.json")):
         return None
-    candidates = [path, *reversed(list_versions(path).values())][:2]
-    return next((folder for folder in candidates if any((folder / name).is_file() for name in _FILES)), None)
+    for folder in [str(path), *reversed(formats.versions(path).values())][:2]:
+        if any(storage.exists(storage.join(folder, name)) for name in _FILES):
+            return storage.local_folder(folder)
+    return None
 
 
 class ExportedModel(Answerer):

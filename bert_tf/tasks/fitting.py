@@ -10,12 +10,13 @@ import keras
 import tensorflow as tf
 from absl import logging
 
-from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.data.batching import IGNORED, TOKEN_GRIDS, Features, with_static_width
-from bert_tf.data.labelled import Labelled, Streamed, survey
+from bert_tf.data.labelled import Labelled, Streamed, Survey, survey
 from bert_tf.errors import InputError
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.tasks.answering import Answerer
+from bert_tf.tokenization.tokenizer import Tokenizer
+from bert_tf.tokenization.unknown import check_unknown
 from bert_tf.training.checkpoints import Checkpoints
 from bert_tf.training.epochs import EpochScores, check_metric
 from bert_tf.training.freezing import frozen
@@ -33,7 +34,7 @@ class FittedModel(Answerer, SteppedModel):
     # Whether a row has a list of targets, some IGNORED, and the loss is the mean over the others.
     has_token_targets: ClassVar[bool] = False
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
-    encoder: BertEncoder
+    tokenizer: Tokenizer
     max_length: Any
     lesson: Any = None  # While `distill` trains the model, the `Lesson` that adds to its loss.
 
@@ -118,14 +119,15 @@ class FittedModel(Answerer, SteppedModel):
             if recipe.keep_best or (self.evaluates_answers and "validation_steps" not in kwargs):
                 held = validation.held()
                 # First, so that the caller's callbacks can monitor its metrics.
-                callbacks.insert(0, EpochScores(lambda: self.validate(held), recipe.keep_best))
+                callbacks.insert(0, EpochScores(lambda: self.validate(held), recipe.keep_best, held))
 
         batches = self.token_batches(training, recipe.batch_size, seed if shuffle else None)
-        checksum = None
+        data: dict[str, object] = {"the data's checksum": None}
         if steps_per_epoch is None:
-            steps_per_epoch, rows, truncated, checksum = survey(batches)
-            if truncated:
-                logging.warning("%d of %d texts are cut to max_length=%d tokens.", truncated, rows, self.max_length)
+            found = self._checked(batches)
+            steps_per_epoch, data = found.steps, {"the data's checksum": found.checksum, **_checksums(found)}
+        elif isinstance(training, Labelled):  # A pass over `batches` themselves would change the order of the next.
+            data |= _checksums(self._checked(self.token_batches(training, recipe.batch_size, None)))
         plan = Plan(
             recipe.max_steps or recipe.epochs * steps_per_epoch, steps_per_epoch, initial_epoch * steps_per_epoch
         )
@@ -139,12 +141,11 @@ class FittedModel(Answerer, SteppedModel):
             with self.strategy.scope():
                 self.encoder.add_adapters(recipe.lora_rank, seed)
             self._forget_traces()
-        checkpoints = None
+        checkpoints, by_target = None, None if class_weight is None else self._weights_by_target(class_weight)
         if checkpoint_folder:
-            own = {"model": self.encoder.origin, "sizes": vars(self.encoder.config), "the data's checksum": checksum}
-            settings = recipe.deciding() | self.task.settings() | own | {"seed": seed, "steps": plan.total_steps}
-            settings["keep_best"] = next((each.keep_best for each in callbacks if isinstance(each, EpochScores)), None)
-            settings |= self.lesson.settings() if self.lesson else {}
+            own = {"seed": seed, "steps": plan.total_steps, "epoch_steps": plan.epoch_steps, "shuffle": bool(shuffle)}
+            weights = by_target and [[int(target), float(by_target[target])] for target in sorted(by_target)]
+            settings = recipe.deciding() | self._deciding(callbacks) | data | own | {"class_weight": weights}
             checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings)
         with frozen(self.encoder, recipe.freeze_layers):
             history = self._run(
@@ -155,11 +156,31 @@ class FittedModel(Answerer, SteppedModel):
                 callbacks,
                 verbose=verbose,
                 validation_data=validation_data,
-                class_weight=None if class_weight is None else self._weights_by_target(class_weight),
+                class_weight=by_target,
                 **kwargs,
             )
         self._review_training(self._fed(batches))
         return history
+
+    def _checked(self, batches: tf.data.Dataset) -> Survey:
+        tokenizer = self.tokenizer
+        found = survey(batches, tokenizer.unk_id, (tokenizer.cls_id, tokenizer.sep_id))
+        check_unknown(found.unknown, found.tokens, "the training text")
+        if found.truncated:
+            logging.warning(
+                "%d of %d texts are cut to max_length=%d tokens.", found.truncated, found.rows, self.max_length
+            )
+        return found
+
+    def _deciding(self, callbacks: list[keras.callbacks.Callback]) -> dict[str, object]:
+        """What the trained weights depend on in the model, its teacher and the choice of the best epoch."""
+        scores = next((each for each in callbacks if isinstance(each, EpochScores)), None)
+        own = {"model": self.encoder.origin, "sizes": vars(self.encoder.config), "teacher": None}
+        settings = self.task.settings() | own | {"keep_best": scores and scores.keep_best}
+        if scores and scores.keep_best and scores.data:
+            dev = self.token_batches(scores.data, Recipe.batch_size, None)
+            settings["the dev data's checksum"] = survey(dev).checksum
+        return settings | (self.lesson.settings() if self.lesson else {})
 
     def evaluate(
         self,
@@ -239,3 +260,9 @@ class FittedModel(Answerer, SteppedModel):
             return (features, targets, *weights)
 
         return batches.map(for_call).prefetch(2)
+
+
+def _checksums(found: Survey) -> dict[str, int]:
+    """Each part apart, so that a refusal to resume can say which one changed."""
+    parts = {"texts": found.texts, "labels": found.labels, "sample weights": found.weights}
+    return {f"the checksum of the {name}": checksum for name, checksum in parts.items()}

@@ -1,5 +1,6 @@
 """Opens a trained model without being told its task."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,8 @@ def load(name_or_folder: str | Path, task: str | None = None, **settings: Any) -
 
     Any model can be loaded with `task="embed"` or `task="features"`.
     """
-    path = Path(name_or_folder).expanduser()
-    if not (export := find_export(path.parent if path.name == MODEL_FILE else path)):
+    parent, name = os.path.split(name_or_folder)
+    if not (export := find_export((parent or ".") if name == MODEL_FILE else name_or_folder)):
         return load_trainable(name_or_folder, task, **settings)
     if (export / MODEL_FILE).is_file():
         lite = LiteModel(export)

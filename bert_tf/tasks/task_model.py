@@ -37,6 +37,7 @@ class TaskModel(FittedModel):
     task_type: ClassVar[type[Task]]
     transformers_head: ClassVar[str]
     uses_pooler: ClassVar[bool | None] = False  # None keeps a stored one.
+    _has_stored_head = False
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, **settings: Any) -> None:
         """`settings` are the fields of the task, such as `max_length`."""
@@ -139,7 +140,11 @@ class TaskModel(FittedModel):
         )
         if keeps_head:
             checkpoint.restore(model._trained_head())
+            model._has_stored_head = True
         return model
+
+    def loaded_weights(self) -> dict[str, keras.Variable]:
+        return {**super().loaded_weights(), **(self._trained_head() if self._has_stored_head else {})}
 
     def _trained_head(self) -> Weights:
         pooler = self.encoder.pooler if self.uses_pooler else None
@@ -209,6 +214,13 @@ class TaskModel(FittedModel):
         encoder = self.merged_copy().encoder if self.encoder.lora_rank else self.encoder
         tensors = stored_tensors(names.encoder_weights(encoder), encoder.config.model_type)
         write_folder(folder, tensors | self._stored_head(), self.tokenizer, self._descriptions(), self.settings())
+
+    def save(self, filepath: str | Path, overwrite: bool = True, **options: Any) -> None:
+        """Keras's `save`. A `.keras` file is written aside, so a save that fails leaves the old one whole."""
+        if overwrite and str(filepath).endswith(".keras") and options.get("zipped") is not False:
+            with storage.writing(filepath) as aside:
+                return super().save(aside, **options)
+        return super().save(filepath, overwrite, **options)
 
     def save_adapter(self, folder: str | Path) -> None:
         """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""

@@ -1,5 +1,7 @@
 """What pretraining and fine-tuning share: a Keras model that trains through our step, and can resume."""
 
+import contextlib
+import json
 import math
 import random
 from collections.abc import Callable
@@ -9,9 +11,11 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from bert_tf import storage
+from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.errors import InputError
 from bert_tf.modeling.dropout import Dropout
-from bert_tf.training.checkpoints import Checkpoints
+from bert_tf.training.checkpoints import Checkpoints, weights_checksum
 from bert_tf.training.epochs import EpochScores
 from bert_tf.training.keras_internals import WholeBatchModel
 from bert_tf.training.optimizer import RecipeOptimizer
@@ -19,9 +23,10 @@ from bert_tf.training.precision import computing_in, training_policy
 from bert_tf.training.recipe import StepRecipe
 from bert_tf.training.run import Run
 from bert_tf.training.step import Logs, StepFunction, whole_step
-from bert_tf.training.strategies import is_tpu
+from bert_tf.training.strategies import is_chief, is_tpu
 
 _OPTIMIZER_SETTINGS = {"optimizer", "learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}
+_STACK = ("embeddings.", "encoder.")
 
 
 class StepSettings(NamedTuple):
@@ -46,6 +51,10 @@ class SteppedModel(WholeBatchModel):
 
     step_settings = StepSettings()  # Those of the last `fit`.
     resumed_from_step = 0
+    encoder: BertEncoder
+    # A run is resumed only if these are the same. They are taken before training can change them.
+    _loaded_checksum: str | None = None
+    _compiled_with = "{}"  # As JSON, since Keras would track a dict.
 
     # What a model defines.
 
@@ -70,6 +79,11 @@ class SteppedModel(WholeBatchModel):
         """All that training changes, under names that later releases keep."""
         raise NotImplementedError
 
+    def loaded_weights(self) -> dict[str, keras.Variable]:
+        """Those that came from the encoder's `origin`. New layers are random, and may differ when a run resumes."""
+        weights = self.named_weights().items()
+        return {name: each for name, each in weights if name.startswith(_STACK) and ".lora." not in name}
+
     def take_features(self, features: dict[str, tf.Tensor], rows: tf.Tensor) -> dict[str, tf.Tensor]:
         return _gathered(features, rows)
 
@@ -92,6 +106,9 @@ class SteppedModel(WholeBatchModel):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         with self.strategy.scope():
             super().compile(*args, **kwargs)
+        optimizer = self.optimizer if self._has_own_optimizer() else None
+        parts = {"the compiled optimizer": _described(optimizer), "the compiled loss": _described(self.loss)}
+        self._compiled_with = json.dumps(parts, default=lambda _: None)
 
     def train_step(self, data: Any) -> Logs:
         return whole_step(self, data, training=True)
@@ -113,6 +130,8 @@ class SteppedModel(WholeBatchModel):
         """Take on the recipe's way of running a step, and return the seed of the run."""
         if not self.compiled:
             self.compile()
+        if self.encoder.origin and not self._loaded_checksum:
+            self._loaded_checksum = weights_checksum(self.loaded_weights())
         policy = training_policy(recipe.precision, self.strategy)
         if self._has_own_optimizer():
             for name in changes.keys() & _OPTIMIZER_SETTINGS:
@@ -145,9 +164,16 @@ class SteppedModel(WholeBatchModel):
                 self.optimizer.build(self.trainable_weights)
         scores = next((callback for callback in callbacks if isinstance(callback, EpochScores)), None)
         run = Run(self, plan.total_steps, plan.epoch_steps, plan.first_step, checkpoints, scores)
-        self.resumed_from_step = run.resume()
-        self.train_function = run
-        try:
+        with contextlib.ExitStack() as stack:
+            if checkpoints:
+                checkpoints.settings |= json.loads(self._compiled_with)
+                checkpoints.settings["the checksum of the model's weights"] = self._loaded_checksum
+                if is_chief(self.strategy):
+                    stack.enter_context(storage.locked(checkpoints.folder))
+                    storage.check_writable(checkpoints.folder)
+            self.resumed_from_step = run.resume()
+            self.train_function = run
+            stack.callback(setattr, self, "train_function", None)
             with run.guarded():
                 return keras.Model.fit(
                     self,
@@ -159,11 +185,20 @@ class SteppedModel(WholeBatchModel):
                     callbacks=callbacks,
                     **kwargs,
                 )
-        finally:
-            self.train_function = None
 
     def _has_own_optimizer(self) -> bool:
         return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
+
+
+def _described(part: object) -> dict[str, object] | None:
+    """An optimizer or a loss. Our own losses have no description, so that a later release may rename them."""
+    if part is None or getattr(part, "__module__", "").startswith("bert_tf."):
+        return None
+    config = {}
+    if isinstance(part, keras.optimizers.Optimizer | keras.losses.Loss):
+        with contextlib.suppress(NotImplementedError):  # A schedule of the caller's own need not have a config.
+            config = {name: value for name, value in part.get_config().items() if name != "name"}
+    return {"kind": part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__), **config}
 
 
 def _gathered(tensors: Any, rows: tf.Tensor) -> Any:

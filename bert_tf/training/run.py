@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, listing
+from bert_tf.interruptions import TERMINATED
 from bert_tf.training.checkpoints import Checkpoints
 from bert_tf.training.epochs import EpochScores
 from bert_tf.training.optimizer import named_state
@@ -45,7 +46,12 @@ class Run:
             raise InputError(f"the workers found checkpoints of steps {sorted(steps)}; they need one shared folder")
         if saved is None:
             return 0
-        for name, variable in self._variables().items():
+        variables = self._variables()
+        stored = {name: values.shape for name, values in saved.tensors.items() if not name.startswith(_BEST)}
+        shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+        if self._checkpoints and (differing := sorted({name for name, _ in stored.items() ^ shapes.items()})):
+            raise self._checkpoints.other_run(f"it trained other weights: {listing(differing, 3)}")
+        for name, variable in variables.items():
             variable.assign(saved.tensors.pop(name))
         if self._scores:
             best = {name.removeprefix(_BEST): values for name, values in saved.tensors.items()}
@@ -100,7 +106,7 @@ class Run:
             self._saved_step = self.step
         if is_terminated:
             logging.warning("Stopped by SIGTERM after step %d. Running again resumes from there.", self.step)
-            raise SystemExit(128 + signal.SIGTERM)
+            raise SystemExit(TERMINATED)
 
     def _variables(self) -> dict[str, Any]:
         weights = self._model.named_weights()

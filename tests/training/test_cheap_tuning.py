@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import bert_tf
-from tests.resources import TEXTS, TINY
+from tests.resources import TEXTS, TINY, weights_of
 
 SIGNS = ["a", "b", "a", "b", "b"]
 
@@ -39,6 +39,25 @@ def test_lora_learns_and_leaves_the_base_alone_even_through_an_export(adapted, s
     for ours, theirs in zip(adapted.encoder.dense_layers(), base.dense_layers(), strict=True):
         np.testing.assert_array_equal(ours.kernel, theirs.kernel)
     np.testing.assert_array_equal(adapted.encoder.embeddings.token.table, base.embeddings.token.table)
+
+
+def test_exporting_and_saving_change_neither_the_answers_nor_further_training(small, tmp_path):
+    def trained(between):
+        model = small(bert_tf.TextClassifier, labels=["a", "b"])
+        model.fit(TEXTS, SIGNS, lora_rank=2, learning_rate=0.1, verbose=0)
+        between(model)
+        answers = model.predict(TEXTS)["probabilities"]
+        model.fit(TEXTS, SIGNS, learning_rate=0.1, verbose=0)
+        return answers, weights_of(model)
+
+    def write(model):
+        model.export(tmp_path / "served", "bfloat16", TEXTS, SIGNS, max_loss=1)
+        model.export(tmp_path / "lite", "float16", TEXTS, max_loss=1, format="tflite")
+        model.save_pretrained(tmp_path / "merged")
+        model.save(tmp_path / "model.keras")
+
+    for found, expected in zip(trained(write), trained(lambda _: None), strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_the_adapter_alone_is_small_and_loads_here_and_in_peft(adapted, tmp_path):
