@@ -1,5 +1,6 @@
 """The prose of HTML and Markdown: a paragraph for each block, without tags, scripts, menus or blocks of code."""
 
+import codecs
 import functools
 import html.parser
 import itertools
@@ -8,6 +9,8 @@ from collections.abc import Iterable, Iterator
 
 import markdown_it
 
+from bert_tf import storage
+
 _INLINE = re.compile(
     "a|abbr|b|bd[io]|big|cite|code|data|del|dfn|em|font|i|img|ins|kbd|mark|q|rb|ruby|s|samp|small|span|strong|su[bp]"
     "|time|tt|u|var|wbr"
@@ -15,7 +18,21 @@ _INLINE = re.compile(
 _UNREAD = {"script", "style", "template", "noscript", "svg", "math", "nav", "select", "rt", "rp"}
 _FRONT_MATTER = re.compile(r"\A(---|\+\+\+)[ \t]*\r?\n(?=[^\n]*[:=#]).*?\n\1[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 _FENCE = re.compile(r" {0,3}(```|~~~)[^`]*$")
+_CHARSET = re.compile(rb"""<(?:meta[^>]*charset|\?xml[^>]*encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE)
 _PART_CHARACTERS = 2**18  # About this much of a file is held at a time.
+
+
+def declared_encoding(page: str) -> str | None:
+    """The one that a page names, unless it is UTF-8: an editor that converts a page leaves the old name in it."""
+    with storage.reading(page) as file:
+        start = file.read(_PART_CHARACTERS)
+    if not (declared := _CHARSET.search(start)) or start.decode(errors="replace")[:-1].count("\ufffd") == 0:
+        return None
+    try:
+        name = codecs.lookup(declared[1].decode()).name
+    except LookupError:
+        return None
+    return None if name in ("ascii", "iso8859-1", "utf-8") else name  # The first two stand for Windows-1252 on the web.
 
 
 def html_paragraphs(parts: Iterable[str]) -> Iterator[str]:
