@@ -27,7 +27,7 @@ class BertEncoder(Encoder):
     @classmethod
     def from_pretrained(cls, name_or_folder: str | Path, **kwargs: Any) -> Self:
         """Load from the Hub, a model folder or Google's TF1 files. There is a pooler if the checkpoint has one."""
-        return cls.from_checkpoint(Checkpoint(name_or_folder), **kwargs)
+        return cls.from_checkpoint(Checkpoint(name_or_folder, with_tokenizer=False), **kwargs)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, pooler: bool | None = None, **kwargs: Any) -> Self:

@@ -1,10 +1,18 @@
-"""The files in which sentence-transformers describes how a model's tokens become one embedding."""
+"""The files in which sentence-transformers says how a model's tokens become an embedding, or its logit a score."""
 
 from pathlib import Path
-from typing import Any
 
+from bert_tf.checkpoints.stated import (
+    ENCODING_FILE,
+    MODULES_FILE,
+    count_in,
+    encoding_settings,
+    refuse_other_values,
+    stated_length,
+)
 from bert_tf.errors import InputError, listing
-from bert_tf.formats import read_json
+from bert_tf.formats import Settings, read_json
+from bert_tf.modeling.config import BertConfig
 
 POOLINGS = {
     "mean": "pooling_mode_mean_tokens",
@@ -12,37 +20,137 @@ POOLINGS = {
     "max": "pooling_mode_max_tokens",
     "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
 }
+ACTIVATION_CLASSES = {
+    "identity": "torch.nn.modules.linear.Identity",
+    "sigmoid": "torch.nn.modules.activation.Sigmoid",
+    "tanh": "torch.nn.modules.activation.Tanh",
+    "softmax": "torch.nn.modules.activation.Softmax",
+}
+_MODEL_FILE = "config_sentence_transformers.json"
+_EMBEDDER_MODULES = ["Transformer", "Pooling", "Normalize"]
+# The keys of sentence_bert_config.json that we apply, or that change no answer. Any other must be switched off.
+_ENCODING_KEYS = {"max_seq_length", "do_lower_case", "unpad_inputs", "backend"}
+# Of each kind of model: its transformers task, the output that it reads, and its name for that output.
+_OUTPUTS = {
+    "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
+    "CrossEncoder": ("sequence-classification", "logits", "scores"),
+}
 
 
-def read_pooling(folder: Path) -> dict[str, Any]:
-    """Return `pooling`, `normalize` and `max_length`, as far as the folder states them."""
-    if not (listed := read_json(folder / "modules.json", list)):
+def read_embedder(folder: Path) -> Settings:
+    """The settings of the task `embed`, or nothing for a model that is not sentence-transformers' embedder."""
+    modules, model = _read_modules(folder), read_json(file := folder / _MODEL_FILE)
+    if not modules or model.get("model_type") == "CrossEncoder":
         return {}
-    modules = {module["type"].rpartition(".")[2]: module["path"] for module in listed}
-    if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise InputError(f"{folder / 'modules.json'}: these modules are not supported: {listing(sorted(others))}")
-    stated = read_json(folder / modules.get("Pooling", "1_Pooling") / "config.json")
-    names = {flag: name for name, flag in POOLINGS.items()}
-    modes = stated.get("pooling_mode") or [
-        names.get(flag, flag) for flag, is_on in stated.items() if flag.startswith("pooling_mode_") and is_on
-    ]
-    modes = [modes] if isinstance(modes, str) else modes
-    if len(modes) != 1 or modes[0] not in POOLINGS:
-        raise InputError(f"{folder}: its pooling is [{listing(modes)}], and must be one of: {listing(POOLINGS)}")
-    length = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
-    length = length or read_json(folder / "tokenizer_config.json").get("model_max_length")
-    return {"pooling": modes[0], "normalize": "Normalize" in modules} | ({"max_length": length} if length else {})
-
-
-def describe_pooling(pooling: str, normalize: bool, max_length: int, size: int) -> dict[str, Any]:
-    """The JSON files, by name."""
-    modules = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalize else {})
+    refuse_other_values(model, {"model_type": "SentenceTransformer"}, file)
+    if list(modules) not in (_EMBEDDER_MODULES[:2], _EMBEDDER_MODULES):
+        raise InputError(
+            f"{folder / MODULES_FILE}: its modules are {listing(modules)}, and must be {listing(_EMBEDDER_MODULES[:2])}"
+            " and perhaps Normalize"
+        )
+    if "Normalize" in modules:
+        wiring = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+        refuse_other_values(read_json(path := modules["Normalize"] / "config.json"), wiring, path)
+    prompts, name = model.get("prompts") or {}, model.get("default_prompt_name")
+    if name is not None and name not in prompts:
+        raise InputError(f'{file}: default_prompt_name "{name}" is not one of its prompts: {listing(prompts)}')
     return {
-        "modules.json": [
+        **_read_pooling(modules["Pooling"] / "config.json"),
+        "normalize": "Normalize" in modules,
+        "prompt": prompts.get(name) or "",
+        "prompts": {name: prompt for name, prompt in prompts.items() if prompt},
+        "truncate_dim": count_in(model, "truncate_dim", file),
+        "similarity": model.get("similarity_fn_name") or "cosine",
+    }
+
+
+def describe_embedder(settings: Settings, size: int) -> dict[str, object]:
+    """The JSON files by name, from the settings of the task `embed`. A token has `size` numbers."""
+    modules = {"Transformer": "", "Pooling": "1_Pooling"} | (
+        {"Normalize": "2_Normalize"} if settings["normalize"] else {}
+    )
+    names = {prompt: name for name, prompt in settings["prompts"].items() if prompt}
+    return {
+        MODULES_FILE: [
             {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
             for index, (kind, path) in enumerate(modules.items())
         ],
         "1_Pooling/config.json": {"word_embedding_dimension": size}
-        | {flag: name == pooling for name, flag in POOLINGS.items()},
-        "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": False},
+        | {flag: name == settings["pooling"] for name, flag in POOLINGS.items()}
+        # Releases before 2.4 do not know this key.
+        | ({} if settings["include_prompt"] else {"include_prompt": False}),
+        ENCODING_FILE: {"max_seq_length": settings["max_length"], "do_lower_case": False},
+        _MODEL_FILE: {
+            "model_type": "SentenceTransformer",
+            "prompts": settings["prompts"],
+            "default_prompt_name": names.get(settings["prompt"]),
+            "similarity_fn_name": settings["similarity"],
+            "truncate_dim": settings["truncate_dim"],
+        },
     }
+
+
+def kept_embedder(folder: Path, config: BertConfig) -> dict[str, object]:
+    """The files that keep the model in `folder` the embedder that it is after more pretraining, if it is one."""
+    if not (settings := read_embedder(folder)):
+        return {}
+    length = min(stated_length(folder) or config.usable_positions, config.max_position_embeddings)
+    return describe_embedder(settings | {"max_length": length}, config.hidden_size)
+
+
+def read_activation(folder: Path, config: Settings) -> str | None:
+    """The function that a cross-encoder applies to its logits, if its files name one. `config` is its config.json."""
+    model = read_json(folder / _MODEL_FILE) if (folder / MODULES_FILE).is_file() else {}
+    if is_saved := model.get("model_type") == "CrossEncoder":
+        if list(modules := _read_modules(folder)) != _EMBEDDER_MODULES[:1]:
+            raise InputError(f"{folder / MODULES_FILE}: a cross-encoder of {listing(modules)} is not supported")
+        if (model.get("prompts") or {}).get(name := model.get("default_prompt_name")):
+            raise InputError(
+                f'{folder / _MODEL_FILE}: default_prompt_name "{name}" is not supported in a cross-encoder'
+            )
+    path = (
+        (is_saved and model.get("activation_fn"))
+        or (config.get("sentence_transformers") or {}).get("activation_fn")
+        or config.get("sbert_ce_default_activation_function")
+    )
+    if not path:
+        return "sigmoid" if is_saved and len(config.get("id2label", ())) == 1 else None
+    if not path.startswith("torch.") or (name := path.rpartition(".")[2].lower()) not in ACTIVATION_CLASSES:
+        raise InputError(f'{folder}: activation_fn "{path}" is not supported')
+    return name
+
+
+def describe_activation(name: str) -> Settings:
+    """For config.json. Without it, sentence-transformers applies a sigmoid to one logit, and nothing to more."""
+    return {"sentence_transformers": {"activation_fn": ACTIVATION_CLASSES[name]}}
+
+
+def _read_modules(folder: Path) -> dict[str, Path]:
+    """Each module's folder, in their order."""
+    if not (listed := read_json(file := folder / MODULES_FILE, list)):
+        return {}
+    kinds = [module["type"] for module in listed]
+    kinds = [kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind for kind in kinds]
+    if others := [kind for at, kind in enumerate(kinds) if kind not in _EMBEDDER_MODULES or kind in kinds[:at]]:
+        raise InputError(f"{file}: these modules are not supported: {listing(others)}")
+    modules = {kind: folder / module["path"] for kind, module in zip(kinds, listed, strict=True)}
+    if modules.get("Transformer", folder) != folder:
+        raise InputError(f"{file}: a Transformer in a folder of its own is not supported; save the model again")
+    task, output, name = _OUTPUTS["SentenceTransformer" if "Pooling" in modules else "CrossEncoder"]
+    text = {"text": {"method": "forward", "method_output_name": output}}
+    fixed = {"transformer_task": task, "modality_config": text, "module_output_name": name}
+    stated, source = encoding_settings(folder)
+    refuse_other_values(stated, dict.fromkeys(stated.keys() - _ENCODING_KEYS) | fixed, source)
+    return modules
+
+
+def _read_pooling(file: Path) -> Settings:
+    if not (stated := read_json(file)):
+        raise InputError(f"{file} is missing, though {MODULES_FILE} lists it")
+    names = {flag: name for name, flag in POOLINGS.items()}
+    flagged = [names.get(flag, flag) for flag, is_on in stated.items() if flag.startswith("pooling_mode_") and is_on]
+    modes = stated.get("pooling_mode") or flagged or "mean"
+    modes = [modes] if isinstance(modes, str) else modes
+    if len(modes) != 1 or modes[0] not in POOLINGS:
+        raise InputError(f"{file}: its pooling is [{listing(modes)}], and must be one of: {listing(POOLINGS)}")
+    return {"pooling": modes[0], "include_prompt": bool(stated.get("include_prompt", True))}

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bert_tf import formats
+from bert_tf import formats, storage
 from bert_tf.data.answers import Arrays, joined
 from bert_tf.data.texts import (
+    COLUMNS,
     Columns,
     as_request,
     check_pairs,
@@ -22,10 +23,11 @@ from bert_tf.data.texts import (
 from bert_tf.errors import InputError
 from bert_tf.hardware import CPUS
 from bert_tf.lite.answers import Asking, RowAnswers
+from bert_tf.lite.consistency import consistent_tokenizer
 from bert_tf.lite.flatbuffer import Flatbuffer
-from bert_tf.lite.tokens import LiteTokenizer
 
 MODEL_FILE = "model.tflite"
+PAIRS_SIGNATURE = "pairs"  # Of a model that takes either; its `serving_default` takes single texts.
 _HELD_ROWS = 256
 _WORD_SIGNATURES = {"tag": "tag_words", "features": "word_features"}
 # One row of each input that is not a text.
@@ -41,12 +43,16 @@ class LiteModel:
 
     def __init__(self, folder: str | Path, threads: int = min(CPUS, 4), interpreters: int = 1) -> None:
         """With several `interpreters`, that many callers run at once, each with its own copy of the weights."""
-        folder = Path(folder).expanduser()
+        given, folder = folder, storage.local_folder(folder)
         if not is_lite_folder(folder):
-            raise InputError(f"{folder} is not the folder of a TFLite export")
+            raise InputError(f"{given} is not the folder of a TFLite export")
         self.settings = formats.TFLITE.read(folder)
+        formats.TFLITE.verify(folder)
         self._flatbuffer = Flatbuffer(folder / MODEL_FILE, threads, interpreters)
-        self._signatures = RowAnswers(LiteTokenizer(folder), self.settings).signatures()
+        tokenizer = consistent_tokenizer(folder, folder / MODEL_FILE, self.settings)
+        # The flatbuffer puts an embedder's prompt in front, which leaves less room for the text.
+        room = self.settings["max_length"] - len(tokenizer.pieces(self.settings.get("prompt", "").encode()))
+        self._signatures = RowAnswers(tokenizer, self.settings | {"max_length": room}).signatures()
         unused = {"text_pair": not self.settings.get("pairs"), "segment_ids": not self._flatbuffer.reads_pairs}
         self.blank_requests = {
             signature: {
@@ -56,10 +62,15 @@ class LiteModel:
             }
             for signature, function in self._signatures.items()
         }
+        if self.settings.get("pairs", False) is None:
+            self._signatures[PAIRS_SIGNATURE] = self._signatures["serving_default"]
+            self.blank_requests[PAIRS_SIGNATURE] = dict.fromkeys(COLUMNS, np.array([b""], object))
 
     def predict(self, x: Any) -> Arrays:
         columns = self._columns(x)
         signature = _WORD_SIGNATURES[self.settings["task"]] if "words" in columns else "serving_default"
+        if "text_pair" in columns and PAIRS_SIGNATURE in self._signatures:
+            signature = PAIRS_SIGNATURE
         return self.run(signature, as_request(columns))
 
     def run(self, signature: str, request: Mapping[str, np.ndarray]) -> Arrays:

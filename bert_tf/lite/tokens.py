@@ -20,11 +20,12 @@ class Window(NamedTuple):
 
 
 class LiteTokenizer:
-    def __init__(self, folder: Path) -> None:
-        vocabulary, config = read_vocabulary(folder)
+    def __init__(self, folder: Path, rows: int | None = None) -> None:
+        """The vocabulary must fit an embedding table of `rows` rows."""
+        vocabulary, config = read_vocabulary(folder, rows)
         ids = {token: index for index, token in enumerate(vocabulary)}
         self.cls_id, self.sep_id, self.unk_id = ids[config.cls_token], ids[config.sep_token], ids[config.unk_token]
-        self.mask_token, self.size = config.mask_token, len(vocabulary)
+        self.mask_token, self.mask_id, self.size = config.mask_token, ids.get(config.mask_token), len(vocabulary)
         model = tokenizers.models.WordPiece(
             ids, unk_token=config.unk_token, max_input_chars_per_word=MAX_WORD_CHARACTERS
         )

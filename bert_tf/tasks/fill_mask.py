@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import keras
 import numpy as np
@@ -93,13 +93,8 @@ class MaskFiller(TaskModel):
 
     @classmethod
     def has_head(cls, checkpoint: Checkpoint) -> bool:
+        checkpoint.check_tied()
         return checkpoint.has_layer(f"{names.MASKED_TOKEN_HEAD}.transform") and not checkpoint.config.is_decoder
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, **settings: Any) -> Self:
-        if checkpoint.description.get("tie_word_embeddings") is False:
-            raise InputError(f"{checkpoint.name}: tie_word_embeddings=False is not supported")
-        return super().from_checkpoint(checkpoint, **settings)
 
     def _build_head(self) -> None:
         self.head = MaskedTokenHead(self.encoder.config, dtype="float32", name="masked_token_head")

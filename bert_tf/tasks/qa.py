@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Checkpoint, Weights
+from bert_tf.checkpoints.heads import names_squad_2
 from bert_tf.data.batching import Features, in_length_groups, mapped, window_batches
 from bert_tf.data.labelled import Labelled
 from bert_tf.data.texts import Columns, objects, question_columns
@@ -100,7 +101,8 @@ class QuestionAnswerer(TaskModel):
 
     @classmethod
     def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        return {}
+        length = min(QuestionAnswering.max_length, checkpoint.max_length)
+        return {"max_length": length, "no_answer_threshold": 0.0 if names_squad_2(checkpoint.folder) else None}
 
     def _build_head(self) -> None:
         self.span_logits = self._new_dense(2, "qa_outputs")

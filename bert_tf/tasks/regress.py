@@ -7,13 +7,16 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Checkpoint, Weights
 from bert_tf.checkpoints.heads import stored_labels
+from bert_tf.checkpoints.pooling_files import describe_activation, read_activation
 from bert_tf.data.batching import Features, in_length_groups
 from bert_tf.data.labelled import survey
 from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns
+from bert_tf.errors import InputError, listing
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.readers.cells import parse_numbers
 from bert_tf.tasks.answering import Answerer
@@ -24,12 +27,20 @@ from bert_tf.tasks.reports import Report, numeric_mistakes
 from bert_tf.tasks.task import Answers, TextTask
 
 _SURVEYED_BATCHES = 400
+# Each with the lowest and the highest score that it gives.
+_ACTIVATIONS = {"identity": (tf.identity, -np.inf, np.inf), "sigmoid": (tf.sigmoid, 0, 1), "tanh": (tf.tanh, -1, 1)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(TextTask):
     name = "regress"
     metrics = ("pearson", "spearman", "mean_squared_error")
+
+    activation: str = "identity"  # From the head's output to the score.
+
+    def __post_init__(self) -> None:
+        if self.activation not in _ACTIVATIONS:
+            raise InputError(f'activation "{self.activation}" is not one of: {listing(_ACTIVATIONS)}')
 
     def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
         return parse_numbers(y)
@@ -61,7 +72,8 @@ class TextRegressor(TextModel):
 
     def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
         """From the tokenizer's output to scores, `[batch, 1]`."""
-        return super().call(inputs, training, dropout) * self.scale + self.offset
+        activation, _, _ = _ACTIVATIONS[self.task.activation]
+        return activation(super().call(inputs, training, dropout) * self.scale + self.offset)
 
     def answer_from_tokens(self, features: Features) -> Answers:
         return {"score": in_length_groups(self, features, 1)[:, 0], "truncated": features["truncated"]}
@@ -76,14 +88,24 @@ class TextRegressor(TextModel):
 
     @classmethod
     def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        return super()._published_settings(checkpoint) | {"pairs": True}
+        activation = read_activation(checkpoint.folder, checkpoint.description)
+        return {"pairs": True, "activation": activation} | super()._published_settings(checkpoint)
 
     def _prepare_for(self, data: Data) -> None:
         super()._prepare_for(data)
-        if not self.classifier.bias.numpy().any():  # Only a head that was never trained has a bias of exactly 0.
-            batches = data.batches(PREDICT_BATCH_SIZE, 0).take(_SURVEYED_BATCHES)
-            survey(batches)
-            targets = np.concatenate([batch[1] for batch in batches])
+        is_new = not self.classifier.bias.numpy().any()  # Only a head that was never trained has a bias of exactly 0.
+        if not is_new and self.task.activation == "identity":
+            return
+        targets = sampled_scores(data)
+        _, lowest, highest = _ACTIVATIONS[self.task.activation]
+        if targets.min() < lowest or targets.max() > highest:
+            logging.warning(
+                "The model's %s is removed, as it cannot give scores from %g to %g.",
+                *(self.task.activation, targets.min(), targets.max()),
+            )
+            self.task = dataclasses.replace(self.task, activation="identity")
+            self._forget_traces()
+        if is_new and self.task.activation == "identity":
             self.offset.assign(targets.mean())
             self.scale.assign(targets.std() or 1.0)
 
@@ -100,4 +122,14 @@ class TextRegressor(TextModel):
         return head | {f"classifier.{name}": tensor for name, tensor in folded.items()}
 
     def _head_description(self) -> dict[str, Any]:
-        return {"problem_type": "regression", "id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        # Without a problem_type, the pipeline of transformers applies a sigmoid too.
+        problem = {} if self.task.activation == "sigmoid" else {"problem_type": "regression"}
+        labels = {"id2label": {0: "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        return problem | labels | describe_activation(self.task.activation)
+
+
+def sampled_scores(data: Data) -> np.ndarray:
+    """The targets; of a large or endless data set, a sample."""
+    batches = data.batches(PREDICT_BATCH_SIZE, 0).take(_SURVEYED_BATCHES)
+    survey(batches)
+    return np.concatenate([batch[1] for batch in batches])

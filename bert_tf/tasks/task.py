@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
 from bert_tf.data.texts import COLUMNS, Columns, check_pairs, text_columns
+from bert_tf.lite.model import PAIRS_SIGNATURE
 from bert_tf.tasks.reports import Report
 
 if TYPE_CHECKING:
@@ -58,10 +59,6 @@ class Task:
         """Whether a row of tokens has two segments."""
         return False
 
-    def fixed_settings(self) -> dict[str, Any]:
-        """What an export settles that a model may leave open, since a signature's inputs are fixed."""
-        return {}
-
     def settings(self) -> dict[str, Any]:
         return {"task": self.name, **dataclasses.asdict(self)}
 
@@ -85,12 +82,13 @@ class TextTask(Task):
         check_pairs(self.pairs, columns)
         return columns
 
+    def signature(self, columns: Columns) -> str:
+        return PAIRS_SIGNATURE if self.pairs is None and "text_pair" in columns else DEFAULT_SIGNATURE
+
     def samples(self, texts: list[Any]) -> list[Any]:
-        return [(texts, texts[::-1]) if self.pairs else texts]
+        pairs = (texts, texts[::-1])
+        return [texts, pairs] if self.pairs is None else [pairs if self.pairs else texts]
 
     @property
     def reads_pairs(self) -> bool:
         return bool(self.pairs)
-
-    def fixed_settings(self) -> dict[str, Any]:
-        return {"pairs": self.reads_pairs}

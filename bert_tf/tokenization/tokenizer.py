@@ -9,7 +9,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from bert_tf import storage
-from bert_tf.checkpoints.hub import locate
+from bert_tf.checkpoints.hub import DESCRIPTIONS, locate
 from bert_tf.checkpoints.vocabulary import TokenizerConfig, read_vocabulary, write_tokens, write_vocabulary
 from bert_tf.data import ragged
 from bert_tf.errors import InputError
@@ -44,8 +44,11 @@ class Tokenizer:
     def from_pretrained(cls, name_or_folder: str | Path) -> Self:
         """Read the vocabulary and settings of a Hub model or a folder, or a file with a token on each line."""
         file = Path(name_or_folder).expanduser()
-        place = (file.parent, file.name) if file.is_file() else (locate(name_or_folder, weights=False),)
-        vocabulary, config = read_vocabulary(*place)
+        if storage.is_remote(name_or_folder) and file.suffix == ".txt":
+            file = storage.local_folder(os.path.split(name_or_folder)[0], [file.name, *DESCRIPTIONS]) / file.name
+            if not file.is_file():
+                raise InputError(f"{name_or_folder}: no such file")
+        vocabulary, config = read_vocabulary(file if file.is_file() else locate(name_or_folder, weights=False))
         return cls(vocabulary, **dataclasses.asdict(config))
 
     def save_pretrained(self, path: str | Path) -> None:
