@@ -2,15 +2,15 @@
 
 import contextlib
 import errno
+import logging
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from absl import logging
-
 TERMINATED = 128 + signal.SIGTERM  # The exit status.
+_LOG = logging.getLogger(__name__)  # Not absl's, which the environment of a `LiteModel` lacks.
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
@@ -47,5 +47,5 @@ def _exiting_on_sigterm(path: str | Path) -> Iterator[None]:
     finally:
         # Python drops an exception that is raised in a `__del__`, and a library may turn it into another.
         if signal.signal(signal.SIGTERM, signal.SIG_DFL) == signal.SIG_IGN:
-            logging.warning("Stopped by SIGTERM while working on %s. Run it again to go on.", path)
+            _LOG.warning("Stopped by SIGTERM while working on %s. Run it again to go on.", path)
             raise SystemExit(TERMINATED) from None

@@ -59,7 +59,7 @@ def plain_errors() -> Iterator[None]:
     except Exception as error:
         tf = sys.modules.get("tensorflow")
         if tf and isinstance(error, tuple(getattr(tf.errors, f"{name}Error") for name in _TF_ERRORS)):
-            raise InputError(error.message) from error
+            raise InputError(str(error)) from error
         raise
 
 
@@ -307,6 +307,8 @@ def _exchanged(new: Path, old: Path, dropped: set[str]) -> bool:
     """Link the old folder's other files into the new one, and exchange the two in one step, as Linux can."""
 
     def ignored(folder: str, names: list[str]) -> list[str]:
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} could not be emptied afterwards")
         return [name for name in names if Path(folder, name).relative_to(old).as_posix() in dropped]
 
     # A shell whose working directory was renamed would be left in a deleted folder.

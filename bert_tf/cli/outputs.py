@@ -38,8 +38,9 @@ def save_run(model: keras.Model, out: str, strategy: tf.distribute.Strategy, ada
             return
         with contextlib.ExitStack() as undo:
             if adapter_out:
+                is_new = not storage.exists(adapter_out)
                 model.save_adapter(adapter_out)
-                for name in formats.model_files_in(adapter_out):
+                for name in [""] if is_new else formats.model_files_in(adapter_out):
                     undo.callback(storage.remove, storage.join(adapter_out, name))
             model.save_pretrained(out)
             undo.pop_all()

@@ -28,7 +28,7 @@ class Saved(NamedTuple):
 
 class Checkpoints:
     def __init__(
-        self, folder: str | Path, every: int, settings: Settings, add_files: Callable[[Path], None] | None = None
+        self, folder: str | Path, every: int, settings: Settings, add_files: Callable[[str], None] | None = None
     ) -> None:
         """`settings` are all that the run depends on. `add_files` may write more into each step's folder."""
         self.folder, self.every, self.settings = folder, every, settings
@@ -67,7 +67,7 @@ class Checkpoints:
         self._damaged.discard(folder)
         with storage.replaced(folder, _STATE) as staged:
             if self._add_files:
-                self._add_files(staged)
+                self._add_files(str(staged))
             tf.raw_ops.SaveV2(
                 prefix=str(staged / _TENSORS),
                 tensor_names=list(tensors),
