@@ -250,7 +250,7 @@ class Pretrainer(SteppedModel):
 
     def _note_positions(self, recipe: PretrainingRecipe) -> None:
         """Positions past the longest row so far still have random embeddings. A published model has none such."""
-        config, steps = self.encoder.config, int(self.optimizer.iterations) if self.optimizer else 0
+        config, steps = self.encoder.config, int(self.optimizer.iterations.numpy()) if self.optimizer else 0
         lengths = [phase.length for phase in recipe.phases() if phase.steps.start < steps]
         if lengths and (config.trained_positions or self.encoder.origin is None):
             longest = max(config.trained_positions or 0, *lengths)
