@@ -1,7 +1,8 @@
-"""What this machine's CPU can do, by Linux's names for its features."""
+"""How many CPUs there are to use, and what they can do, by Linux's names for its features."""
 
 import functools
 import logging
+import math
 import os
 import platform
 from collections.abc import Iterable
@@ -10,10 +11,32 @@ from typing import Any
 
 from bert_tf.errors import InputError
 
-CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16")
 # Without these, a sum of two 8-bit products can saturate.
 INT8_FEATURES = ("avx512_vnni", "avx_vnni", "amx_int8")
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """The CPUs that this process may run on, or fewer if its cgroup or one above has a quota, as a container does."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)  # Version 2 of cgroups names no controllers.
+        for folder in (Path(group), *Path(group).parents):
+            place = root / "sys/fs/cgroup" / controllers / folder.relative_to("/")
+            stated = " ".join(_text(place / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+            if len(numbers := stated.split()) == 2 and numbers[0].isdecimal():  # No quota is "max" or -1.
+                counts.append(math.ceil(int(numbers[0]) / int(numbers[1])))
+    return min(counts)
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
+
+
+CPUS = usable_cpus()
 
 
 def is_x86() -> bool:
@@ -39,5 +62,4 @@ def check_cpu(export: Path, settings: dict[str, Any]) -> None:
 
 @functools.cache
 def _cpu_features() -> frozenset[str]:
-    info = Path("/proc/cpuinfo")
-    return frozenset(info.read_text().split() if info.is_file() else ())
+    return frozenset(_text(Path("/proc/cpuinfo")).split())

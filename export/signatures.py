@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ import tensorflow as tf
 
 from bert_tf import formats
 from bert_tf.data.answers import Arrays
+from bert_tf.data.size_checks import limited, size_checks
 from bert_tf.data.texts import as_request, strings
 from bert_tf.tasks.task import Answers
 from bert_tf.tasks.task_model import TaskModel
+from bert_tf.tokenization.limits import REPLY_VALUES, VALUE_BYTES, unequal_shapes, wrong_axes
 
 
 class Signature(NamedTuple):
@@ -32,7 +35,7 @@ def signatures(model: TaskModel) -> dict[str, Signature]:
     features = model.tokenizer(plain, plain if pairs else None, model.max_length)
     ids = {name: features[name].numpy() for name in ("token_ids", "segment_ids")[: 1 + pairs]}
     found["from_ids"].samples.append(ids | {"length": features["padding_mask"].numpy().sum(1, np.int32)})
-    return found
+    return {name: _checked(signature) for name, signature in found.items()}
 
 
 def short_requests(model: TaskModel) -> list[Arrays]:
@@ -42,7 +45,43 @@ def short_requests(model: TaskModel) -> list[Arrays]:
 
 def settings_signature(settings: dict[str, Any]) -> Signature:
     """A client cannot read the export's files. The input is there because batching needs rows."""
-    return Signature(
-        lambda text: {"settings": tf.fill(tf.shape(text), json.dumps(formats.SAVED_MODEL.stamped(settings)))},
-        [{"text": strings([""], "text")}],
-    )
+    stated = json.dumps(formats.SAVED_MODEL.stamped(settings))
+
+    def answer(text: tf.Tensor) -> Answers:
+        shape = limited(tf.shape(text), REPLY_VALUES, [tf.size(text), len(stated) // VALUE_BYTES])
+        return {"settings": tf.fill(shape, stated)}
+
+    return _checked(Signature(answer, [{"text": strings([""], "text")}]))
+
+
+def _checked(signature: Signature) -> Signature:
+    """TF Serving compares no request with its signature, and sets no limit, so the graph does both."""
+    axes = {name: values.ndim for name, values in sorted(signature.samples[0].items())}
+
+    def function(**inputs: tf.Tensor) -> Answers:
+        with size_checks():
+            return signature.function(**_shaped(inputs, axes))
+
+    return signature._replace(function=function)
+
+
+def _shaped(inputs: dict[str, tf.Tensor], axes: dict[str, int]) -> dict[str, tf.Tensor]:
+    """Each input has its axes, and on them the sizes of the input before. A lone value is one row."""
+    shaped: dict[str, tf.Tensor] = {}
+    for name, rank in axes.items():
+        # The trace takes the signature's word for the rank, and would fold the check away.
+        values = tf.raw_ops.PlaceholderWithDefault(input=inputs[name], shape=None)
+        shape, found = tf.shape(values), tf.rank(values)
+        with _asserted(found <= 1 if rank == 1 else found == rank, wrong_axes(name, rank), shape):
+            values = tf.reshape(values, [-1] if rank == 1 else [shape[0], shape[1]])
+        for other in shaped:
+            shared = min(rank, axes[other])
+            agree = tf.reduce_all(tf.shape(values)[:shared] == tf.shape(shaped[other])[:shared])
+            with _asserted(agree, unequal_shapes(other, name), tf.shape(shaped[other]), shape):
+                values = tf.identity(values)
+        shaped[name] = values
+    return dict(zip(shaped, tf.tuple(list(shaped.values())), strict=True))  # No input is read before all are checked.
+
+
+def _asserted(condition: tf.Tensor, *message: str | tf.Tensor) -> AbstractContextManager[None]:
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=list(message), summarize=16)])

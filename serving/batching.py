@@ -10,7 +10,7 @@ import numpy as np
 from bert_tf.data.answers import Arrays
 from bert_tf.hardware import CPUS
 
-from .limits import MAX_PADDED_BYTES, MAX_ROWS, Size
+from .limits import MAX_PADDED_BYTES, MAX_ROWS, MAX_RUN_WORK, Size
 from .status import RequestError
 
 
@@ -34,10 +34,14 @@ class Batching:
         elif size.rows > self.max_batch_size:
             problem = f"The request has {size.rows} rows, and max_batch_size is {self.max_batch_size}"
         else:
-            return size.rows * size.row_bytes <= self.max_batch_bytes
+            return self.fits(size)
         if self.strict:
             raise RequestError(problem)
         return False
+
+    def fits(self, size: Size) -> bool:
+        is_light = size.rows * size.row_bytes <= self.max_batch_bytes and size.rows * size.row_work <= MAX_RUN_WORK
+        return is_light and size.rows <= self.max_batch_size
 
     def kind(self, inputs: Arrays) -> Hashable:
         """Requests of one kind can be merged."""

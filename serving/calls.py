@@ -11,8 +11,8 @@ from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import listing
 
-from .limits import MAX_REQUEST_BYTES
-from .proto_tensors import fill_tensor, to_array
+from .limits import MAX_REQUEST_BYTES, REQUEST_VALUES, check
+from .proto_tensors import fill_tensor, to_array, unpacked_values
 from .servable import Servable
 from .status import Code, RequestError
 
@@ -29,6 +29,8 @@ def predict(servable: Servable, request: predict_pb2.PredictRequest) -> Call:
     name = request.model_spec.signature_name or DEFAULT_SIGNATURE
     signature, wanted = servable.signature(name, "predict"), list(request.output_filter)
     given = {**signature.defaults, **request.inputs}
+    if servable.is_stamped:
+        check(REQUEST_VALUES, sum(map(unpacked_values, given.values())))
     if given.keys() != set(signature.inputs):
         expected, sent = listing(sorted(signature.inputs)), listing(sorted(request.inputs))
         raise RequestError(f"Signature {name} takes the inputs {{{expected}}}, but the request has {{{sent}}}")

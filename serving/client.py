@@ -9,6 +9,7 @@ import numpy as np
 
 from bert_tf.data.answers import Arrays, joined
 from bert_tf.errors import InputError, listing
+from bert_tf.tokenization.limits import SEND_LESS
 
 from .addresses import Address
 from .status import RequestError
@@ -40,7 +41,8 @@ class Client:
         if described is None:
             raise InputError(f'{self._address} has no signature "{signature}", only: {listing(self._signatures)}')
         arrays = _input_arrays(inputs, described["inputs"])
-        parts = [self._transport.predict(signature, part, list(described["outputs"])) for part in self._parts(arrays)]
+        outputs = list(described["outputs"])
+        parts = [reply for part in self._parts(arrays) for reply in self._replies(signature, part, outputs)]
         return joined([_output_arrays(part, described["outputs"]) for part in parts])
 
     def signatures(self) -> dict[str, Any]:
@@ -66,6 +68,16 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _replies(self, signature: str, arrays: Arrays, outputs: list[str]) -> Iterator[dict[str, Any]]:
+        """A request that one of our exports finds too large is sent again in halves."""
+        try:
+            yield self._transport.predict(signature, arrays, outputs)
+        except RequestError as error:
+            if SEND_LESS not in str(error) or not (half := min(map(len, map(np.atleast_1d, arrays.values()))) // 2):
+                raise
+            for rows in (slice(half), slice(half, None)):
+                yield from self._replies(signature, {name: values[rows] for name, values in arrays.items()}, outputs)
 
     def _parts(self, arrays: Arrays) -> Iterator[Arrays]:
         shapes = {values.shape[:1] for values in arrays.values()}

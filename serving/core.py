@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import time
 import traceback
 import weakref
@@ -14,20 +15,24 @@ from absl import logging
 
 from bert_tf.data.answers import Arrays
 
-from .batching import unbatched
+from .batching import AUTOMATIC, unbatched
 from .calls import Call
-from .limits import MAX_HELD_BYTES, checked_size
+from .costs import Cost
+from .limits import MAX_HELD_BYTES, MAX_HELD_REPLY_BYTES, MAX_RUN_WORK, Budget, Size
 from .metrics import Metrics
 from .models import Models
+from .parts import Run, check_tokens, needs_counting, run_in_parts
 from .queues import Job, Queue
 from .servable import Servable
 from .settings import ServerSettings
 from .status import Code, RequestError
 
 _SMALL_BYTES = 2**15  # Converting this much takes the event loop less time than a thread would add.
+# A row cannot be split or stopped. Requests with one this long take turns, so that retries do not add up in memory.
+_LONG_ROW_WORK = 4 * MAX_RUN_WORK
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Ticket:
     """A request's stay in the server."""
 
@@ -35,6 +40,15 @@ class Ticket:
     api: str
     held_bytes: int = 0
     job: Job | None = None
+    is_over: bool = False  # It has been answered, or its caller has left.
+
+    def while_wanted(self, run: Run) -> Run:
+        def run_or_stop(inputs: Arrays) -> Arrays:
+            if self.is_over:
+                raise RequestError("The caller has left", Code.CANCELLED)
+            return run(inputs)
+
+        return run_or_stop
 
 
 class Core:
@@ -45,8 +59,10 @@ class Core:
             "REST": Queue(unbatched(settings.rest_api_num_threads)),
             "GRPC": Queue(unbatched(settings.grpc_max_threads)),
         }
+        self._long = Queue(unbatched(AUTOMATIC.num_batch_threads))
         self._batched: weakref.WeakKeyDictionary[Servable, Queue] = weakref.WeakKeyDictionary()
-        self._held_bytes = self._in_flight = 0
+        self._requests, self._replies = Budget("requests", MAX_HELD_BYTES), Budget("replies", MAX_HELD_REPLY_BYTES)
+        self._in_flight = 0
         self._is_draining = False
 
     @contextlib.contextmanager
@@ -69,19 +85,24 @@ class Core:
             raise RequestError(f"The server failed, with {type(error).__name__}", code) from None
         finally:
             self._in_flight -= 1
-            self._held_bytes -= ticket.held_bytes
+            self._release(ticket)
             name = model_name if model_name in self.models.names else ""  # Else callers could add series without end.
             self.metrics.request_count.labels(name, code.name).inc()
             if code is Code.OK:
                 self.metrics.request_latency.labels(name, api, entrypoint).observe(_micros_since(start))
 
     def hold(self, ticket: Ticket, size: int) -> None:
-        """Count this many bytes of the request against the server's memory, until it is answered."""
-        extra = max(size - ticket.held_bytes, 0)
-        if self._held_bytes + extra > MAX_HELD_BYTES:
-            message = f"The requests in the server are at their limit of {MAX_HELD_BYTES} bytes; try again later"
-            raise RequestError(message, Code.UNAVAILABLE)
-        self._held_bytes, ticket.held_bytes = self._held_bytes + extra, ticket.held_bytes + extra
+        """Count this many bytes of the request against the server's memory, until it is answered and has stopped."""
+        self._requests.hold(ticket, size)
+        ticket.held_bytes = max(ticket.held_bytes, size)
+
+    def _release(self, ticket: Ticket) -> None:
+        ticket.is_over, job, ticket.job = True, ticket.job, None
+        if job and job.started and not job.ended:
+            job.on_end = functools.partial(self._release, ticket)
+            return
+        self._requests.release(ticket)
+        self._replies.release(ticket)
 
     async def convert(self, size: int, function: Callable[..., Any], *arguments: Any) -> Any:
         """Read or write a message. A large one goes to a thread, so that other requests are not kept waiting."""
@@ -91,23 +112,42 @@ class Core:
 
     async def answer(self, ticket: Ticket, servable: Servable, call: Call) -> Any:
         self.hold(ticket, _byte_count(call.inputs))  # A short message may describe a large tensor.
-        size, start = checked_size(call.inputs), time.perf_counter()
+        start = time.perf_counter()
+        size, cost = await self.convert(ticket.held_bytes, servable.measure, call.signature, call.inputs)
+        inputs = cost.inputs if cost else call.inputs
 
         def run(inputs: Arrays) -> Arrays:
             rows = max((len(values) for values in inputs.values() if values.ndim), default=1)
             self.metrics.batch_rows.labels(servable.name).observe(rows)
             return servable.run(call.signature, inputs)
 
-        if (batching := servable.batching) and batching.accepts(call.inputs, size):
+        if (batching := servable.batching) and batching.accepts(inputs, size):
             if servable not in self._batched:
                 self._batched[servable] = Queue(batching)
-            ticket.job = Job(run, call.inputs, size, (call.signature, batching.kind(call.inputs)))
+            ticket.job = Job(run, inputs, size, (call.signature, batching.kind(inputs)))
             outputs = servable.as_if_alone(call.signature, await self._batched[servable].run(ticket.job))
+        elif cost and size.rows * size.row_work > MAX_RUN_WORK:
+            outputs = await self._run_large(ticket, cost, size, run, functools.partial(servable.run, "tokenize"))
         else:
-            ticket.job = Job(run, call.inputs, size, kind=None)
+            ticket.job = Job(run, inputs, size, kind=None)
             outputs = await self._unbatched[ticket.entrypoint].run(ticket.job)
         self.metrics.runtime_latency.labels(servable.name, ticket.api.capitalize(), "TF1").observe(_micros_since(start))
         return await self.convert(_byte_count(outputs), call.respond, outputs)
+
+    async def _run_large(self, ticket: Ticket, cost: Cost, size: Size, run: Run, tokenize: Run) -> Arrays:
+        def count(_: Arrays) -> Arrays:
+            check_tokens(cost, ticket.while_wanted(tokenize))
+            return {}
+
+        def answer(_: Arrays) -> Arrays:
+            return run_in_parts(cost, ticket.while_wanted(run), functools.partial(self._replies.hold, ticket))
+
+        queue = self._unbatched[ticket.entrypoint]
+        if needs_counting(cost):
+            ticket.job = Job(count, cost.inputs, size, kind=None)
+            await queue.run(ticket.job)
+        ticket.job = Job(answer, cost.inputs, size, kind=None)
+        return await (self._long if size.row_work > _LONG_ROW_WORK else queue).run(ticket.job)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait for the others."""

@@ -18,7 +18,7 @@ from tensorflow_serving.apis import (
 
 from . import calls
 from .core import Core
-from .limits import MAX_REQUEST_BYTES
+from .limits import MAX_REQUEST_BYTES, STALL_SECONDS
 from .status import Code, RequestError
 
 _MAX_ERROR_BYTES = 1024
@@ -31,6 +31,7 @@ _SERVICES = [
 async def grpc_server(core: Core) -> grpc.aio.Server:
     # By default gRPC shares a port that is taken, and the two servers would split its requests.
     options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": MAX_REQUEST_BYTES}
+    options["grpc.server_handshake_timeout_ms"] = STALL_SECONDS * 1000
     server, services = grpc.aio.server(options=list(options.items())), _Services(core)
     prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(services, server)
     model_service_pb2_grpc.add_ModelServiceServicer_to_server(services, server)

@@ -11,7 +11,7 @@ from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
 
 from . import calls
 from .json_tensors import format_outputs, read_inputs, to_array, to_json
-from .limits import MAX_AXES, MAX_ROWS
+from .limits import MAX_AXES, MAX_ROWS, REQUEST_VALUES, check
 from .models import Models
 from .servable import Servable
 from .status import RequestError
@@ -19,6 +19,8 @@ from .status import RequestError
 
 def plan_call(models: Models, spec: model_pb2.ModelSpec, verb: str, body: bytes) -> tuple[Servable, calls.Call]:
     """The call responds with JSON."""
+    if len(body) > REQUEST_VALUES.most and not models.is_foreign(spec):
+        check(REQUEST_VALUES, _value_count(body))
     request = _parse(body)
     servable, name = models.find(spec), request.get("signature_name", "")
     if not isinstance(name, str) or not name.isprintable():
@@ -34,6 +36,13 @@ def plan_call(models: Models, spec: model_pb2.ModelSpec, verb: str, body: bytes)
     else:
         call = calls.regress(servable, regression_pb2.RegressionRequest(**fields))
     return servable, call._replace(respond=lambda outputs: _results(call.respond(outputs).result))
+
+
+def _value_count(body: bytes) -> int:
+    """Without parsing: each value, list or key follows one of four marks, outside any string."""
+    codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    return sum(np.count_nonzero(outside == mark) for mark in b",:[{")
 
 
 def _parse(body: bytes) -> dict[str, Any]:

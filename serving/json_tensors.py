@@ -1,8 +1,9 @@
 """Between the JSON of TF Serving's Predict call and NumPy."""
 
 import base64
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from bert_tf.errors import listing
 from .limits import MAX_AXES
 from .status import Code, RequestError
 
+_WHOLE_REPLY_VALUES = 2**20
+_PIECE_VALUES = 2**16  # They take a few milliseconds to write, in which no other thread runs.
 _JSON_TYPES: dict[tf.DType, set[type]] = {
     tf.bool: {bool},
     **{dtype: {int, float} for dtype in (tf.float32, tf.float64)},
@@ -34,23 +37,53 @@ def read_inputs(request: dict[str, Any], signature: meta_graph_pb2.SignatureDef)
     return {name: to_array(name, columns[name], tf.as_dtype(signature.inputs[name].dtype)) for name in names}
 
 
-def format_outputs(arrays: Arrays, as_rows: bool) -> bytes:
+def format_outputs(arrays: Arrays, as_rows: bool) -> bytes | Iterator[bytes]:
+    """A long reply comes in pieces, which are written as the caller takes them."""
     if as_rows and (
         len({array.shape[:1] for array in arrays.values()}) > 1 or not all(a.ndim for a in arrays.values())
     ):
         raise RequestError(
             "The outputs do not share a first axis, so they cannot be rows; use 'inputs', not 'instances'"
         )
+    for name, array in arrays.items():
+        if array.dtype != object and tf.as_dtype(array.dtype) not in _JSON_TYPES:
+            raise RequestError(f'Output "{name}" is of type {array.dtype}, which REST cannot carry')
+    start = b'{"predictions":' if as_rows else b'{"outputs":'
+    pieces = itertools.chain([start], _pieces(arrays, as_rows or len(arrays) == 1), [b"}"])
+    return pieces if _size(arrays) > _WHOLE_REPLY_VALUES else b"".join(pieces)
+
+
+def _pieces(arrays: Arrays, as_rows: bool) -> Iterator[bytes]:
+    """The JSON of one array; or of several, as a list of objects or an object of lists."""
+    if (size := _size(arrays)) <= _PIECE_VALUES:
+        yield _whole(arrays, as_rows)
+    elif as_rows:
+        rows = len(next(iter(arrays.values())))
+        step = _PIECE_VALUES * rows // size
+        for row in range(0, rows, step or 1):
+            yield b"," if row else b"["
+            if step:
+                yield _whole({name: array[row : row + step] for name, array in arrays.items()}, as_rows)[1:-1]
+            else:
+                yield from _pieces({name: array[row, ...] for name, array in arrays.items()}, len(arrays) == 1)
+        yield b"]"
+    else:
+        for number, (name, array) in enumerate(arrays.items()):
+            yield (b"," if number else b"{") + orjson.dumps(name) + b":"
+            yield from _pieces({name: array}, as_rows=True)
+        yield b"}"
+
+
+def _whole(arrays: Arrays, as_rows: bool) -> bytes:
     columns = {name: _to_column(name, array) for name, array in arrays.items()}
     if len(columns) == 1:
-        [reply] = columns.values()
-    else:
-        reply = (
-            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-            if as_rows
-            else columns
-        )
-    return to_json({"predictions" if as_rows else "outputs": reply}, arrays.values())
+        return to_json(next(iter(columns.values())), arrays.values())
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)) if as_rows else None
+    return to_json(columns if rows is None else list(rows), arrays.values())
+
+
+def _size(arrays: Arrays) -> int:
+    return sum(array.size for array in arrays.values())
 
 
 def to_json(response: Any, arrays: Iterable[np.ndarray]) -> bytes:
@@ -112,8 +145,6 @@ def _to_bytes(value: Any) -> bytes:
 
 def _to_column(name: str, array: np.ndarray) -> Any:
     if array.dtype != object:
-        if tf.as_dtype(array.dtype) not in _JSON_TYPES:
-            raise RequestError(f'Output "{name}" is of type {array.dtype}, which REST cannot carry')
         return np.ascontiguousarray(array) if array.ndim else array[()]
 
     def convert(value: bytes) -> Any:

@@ -47,6 +47,13 @@ class Models:
             raise RequestError(f"Servable not found for request: {wanted}", Code.NOT_FOUND)
         return servable
 
+    def is_foreign(self, spec: model_pb2.ModelSpec) -> bool:
+        """Whether it names a loaded model that is not one of our exports."""
+        try:
+            return not self.find(spec).is_stamped
+        except RequestError:
+            return False
+
     def status(self, spec: model_pb2.ModelSpec) -> GetModelStatusResponse:
         model = self._model(spec)
         statuses = [status for _, status in sorted(model.statuses.items(), reverse=True)] if model else []
@@ -67,7 +74,7 @@ class Models:
             if stop.wait(1):
                 return
             reads_config, reads_folders = (period and second % period == 0 for period in periods)
-            problems, before = set(), self._statuses()
+            problems, before = set(), self._state()
             try:
                 reads_folders = (reads_config and self._configure()) or reads_folders
             except (InputError, OSError) as error:
@@ -80,15 +87,16 @@ class Models:
             for problem in problems - reported:
                 logging.error("Serving on as before: %s", problem)
             reported |= problems
-            if self._statuses() != before:
+            if self._state() != before:
                 reported, changed_at = problems, second
             if second - changed_at in _RELEASE_DELAYS:
                 release_memory()
             elif second % _TRIM_SECONDS == 0:
                 release_memory(collect=False)
 
-    def _statuses(self) -> dict[str, object]:
-        return {name: model.statuses for name, model in self._models.items()}
+    def _state(self) -> dict[str, object]:
+        """It changes with each load, also of a version that was loaded before."""
+        return {name: (model.statuses, list(map(id, model.loaded.values()))) for name, model in self._models.items()}
 
     def _model(self, spec: model_pb2.ModelSpec) -> ModelVersions | None:
         if not spec.name:

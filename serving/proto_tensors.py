@@ -12,6 +12,7 @@ from tensorflow.core.framework import tensor_pb2
 from .limits import MAX_AXES, MAX_REQUEST_BYTES
 from .status import RequestError
 
+_CHUNK_VALUES = 2**16  # Other threads run between chunks, and only one chunk is held as Python objects.
 _VALUE_FIELDS = {
     tf.string: "string_val",
     tf.bool: "bool_val",
@@ -41,6 +42,14 @@ def to_array(name: str, tensor: tensor_pb2.TensorProto, dtype: int) -> np.ndarra
         raise RequestError(f'Input "{name}" does not fill its shape: {error}') from error
 
 
+def unpacked_values(tensor: tensor_pb2.TensorProto) -> int:
+    """How many values would be read one by one."""
+    listed = max(len(getattr(tensor, field)) for field in ("string_val", "int_val"))
+    return (
+        0 if tensor.tensor_content else max(listed, math.prod(axis.size for axis in tensor.tensor_shape.dim[:MAX_AXES]))
+    )
+
+
 def fill_tensor(tensor: tensor_pb2.TensorProto, values: np.ndarray, packed: bool) -> None:
     """Most clients of TF Serving read the typed fields, such as `float_val`, and not the packed `tensor_content`."""
     dtype = tf.as_dtype(values.dtype)
@@ -50,10 +59,10 @@ def fill_tensor(tensor: tensor_pb2.TensorProto, values: np.ndarray, packed: bool
         tensor.tensor_shape.dim.add(size=size)
     if dtype != tf.string and (packed or dtype not in _VALUE_FIELDS):
         tensor.tensor_content = values.tobytes()
-    elif dtype in (tf.float16, tf.bfloat16):
-        tensor.half_val.extend(values.ravel().view(np.uint16).tolist())
-    else:
-        getattr(tensor, _VALUE_FIELDS[dtype]).extend(values.ravel().tolist())
+        return
+    flat = values.ravel().view(np.uint16) if dtype in (tf.float16, tf.bfloat16) else values.ravel()
+    for start in range(0, len(flat), _CHUNK_VALUES):
+        getattr(tensor, _VALUE_FIELDS[dtype]).extend(flat[start : start + _CHUNK_VALUES].tolist())
 
 
 def as_json(message: Message) -> dict[str, Any]:

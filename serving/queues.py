@@ -23,6 +23,8 @@ class Job:
     size: Size
     kind: Hashable  # Jobs of one kind have the same `run`, and can be merged.
     started: bool = False
+    ended: bool = False
+    on_end: Callable[[], None] | None = None
 
 
 class Queue:
@@ -71,7 +73,7 @@ class Queue:
                 return
             for job in batch:
                 job.started = True
-            finish = functools.partial(self._finish, list(map(self._remove, batch)))
+            finish = functools.partial(self._finish, {job: self._remove(job) for job in batch})
             self._running += 1
             self._threads.submit(self._work, batch, is_full, functools.partial(loop.call_soon_threadsafe, finish))
             self._renew_threads(sum(job.size.rows for job in batch))
@@ -86,15 +88,15 @@ class Queue:
     def _next_batch(self) -> tuple[list[Job], bool]:
         """The oldest job, and the later ones of its kind that fit beside it."""
         batch: list[Job] = []
-        rows = row_bytes = 0
+        size = Size(0, 0)
         for job, (_, result) in self._waiting.items():
             if result.cancelled() or (batch and job.kind != batch[0].kind):
                 continue
-            rows, row_bytes = rows + job.size.rows, max(row_bytes, job.size.row_bytes)
-            if batch and (rows > self._batching.max_batch_size or rows * row_bytes > self._batching.max_batch_bytes):
+            size += job.size
+            if batch and not self._batching.fits(size):
                 return batch, True
             batch.append(job)
-        return batch, rows >= self._batching.max_batch_size
+        return batch, size.rows >= self._batching.max_batch_size
 
     def _work(self, batch: list[Job], is_full: bool, report: Callable[[list[Arrays | Exception]], object]) -> None:
         start = time.perf_counter()
@@ -104,9 +106,12 @@ class Queue:
             self._row_seconds += (seconds - self._row_seconds) * (0.25 if self._row_seconds else 1)
         report(outcomes)
 
-    def _finish(self, results: list[asyncio.Future[Arrays]], outcomes: list[Arrays | Exception]) -> None:
+    def _finish(self, results: dict[Job, asyncio.Future[Arrays]], outcomes: list[Arrays | Exception]) -> None:
         self._running -= 1
-        for result, outcome in zip(results, outcomes, strict=True):
+        for (job, result), outcome in zip(results.items(), outcomes, strict=True):
+            job.ended = True
+            if job.on_end:
+                job.on_end()
             if result.cancelled():
                 continue
             if isinstance(outcome, Exception):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,7 +11,7 @@ from tensorflow_serving.apis import model_pb2
 
 from .core import Core, Ticket
 from .json_calls import plan_call
-from .limits import MAX_REQUEST_BYTES
+from .limits import MAX_REQUEST_BYTES, STALL_SECONDS
 from .proto_tensors import as_json
 from .status import HTTP_CODES, Code, RequestError
 
@@ -30,7 +31,7 @@ class RestApi:
         self._core, self._metrics_path = core, metrics_path
         self._headers = _CORS_HEADERS if core.settings.rest_api_enable_cors_support else {}
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.raw_path == self._metrics_path:
             return web.Response(body=self._core.metrics.text(), content_type="text/plain")
         if not request.raw_path.lower().startswith("/v1/"):
@@ -43,9 +44,11 @@ class RestApi:
             )
         if isinstance(body, dict):
             return web.json_response(body, headers=self._headers)
+        if isinstance(body, web.StreamResponse):
+            return body
         return web.Response(body=body, content_type="application/json", headers=self._headers)
 
-    async def _reply(self, request: web.BaseRequest) -> bytes | dict[str, Any]:
+    async def _reply(self, request: web.BaseRequest) -> bytes | dict[str, Any] | web.StreamResponse:
         if request.method == "OPTIONS":
             if not re.match(r"https?://.", request.headers.get("Origin", "")):
                 raise RequestError("An OPTIONS request needs an http or https Origin header")
@@ -63,34 +66,51 @@ class RestApi:
                 async with asyncio.timeout(limit / 1000 or None):
                     body = await self._read(request, ticket)
                     servable, call = await self._core.convert(len(body), plan_call, self._core.models, spec, verb, body)
-                    return await self._core.answer(ticket, servable, call)
+                    reply = await self._core.answer(ticket, servable, call)
             except TimeoutError:
                 if ticket.job and not ticket.job.started:
                     raise RequestError(f"Timed out after {limit} ms in the queue", Code.RESOURCE_EXHAUSTED) from None
                 raise RequestError(f"Timed out after {limit} ms", Code.DEADLINE_EXCEEDED) from None
+            return reply if isinstance(reply, bytes) else await self._stream(request, reply)
+
+    async def _stream(self, request: web.BaseRequest, pieces: Iterator[bytes]) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "application/json", **self._headers})
+        try:
+            await response.prepare(request)
+            for piece in pieces:
+                await asyncio.wait_for(response.write(piece), STALL_SECONDS)
+                await asyncio.sleep(0)  # A write to a quick reader never waits.
+        except (TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+            raise RequestError("The caller stopped reading", Code.CANCELLED) from None
+        return response
 
     async def _read(self, request: web.BaseRequest, ticket: Ticket) -> bytes:
-        """The limits count a compressed body as it inflates."""
-
-        def hold(size: int) -> None:
-            if size > MAX_REQUEST_BYTES:
-                raise RequestError(f"The request is larger than the limit of {MAX_REQUEST_BYTES} bytes")
-            self._core.hold(ticket, size)
-
-        hold(request.content_length or 0)
+        """The limits count a body as it arrives and inflates, so an upload that stalls holds only what it has sent."""
+        _check_length(request.content_length or 0)
         if request.headers.get("Expect", "").lower() == "100-continue":  # curl waits for this before a large body.
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0
         body = bytearray()
         try:
-            while chunk := await request.content.readany():
-                hold(len(body) + len(chunk))
-                body += chunk
+            while not request.content.at_eof():
+                async with asyncio.timeout(STALL_SECONDS):
+                    body += await request.content.readany()
+                _check_length(len(body))
+                self._core.hold(ticket, len(body))
+        except TimeoutError:
+            raise RequestError(f"No more of the request came for {STALL_SECONDS} s", Code.DEADLINE_EXCEEDED) from None
         except web.RequestPayloadError as error:
             raise RequestError(f"The request's body cannot be read: {error}") from None
         except ConnectionError:
             raise RequestError("The caller has left", Code.CANCELLED) from None
         return bytes(body)
+
+
+def _check_length(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise RequestError(f"The request is larger than the limit of {MAX_REQUEST_BYTES} bytes")
 
 
 def _route(request: web.BaseRequest) -> tuple[str, model_pb2.ModelSpec]:

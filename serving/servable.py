@@ -9,12 +9,15 @@ from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2
 from bert_tf import formats
 from bert_tf.checkpoints.graph_model import CALLERS_THREAD, DEFAULT_SIGNATURE, GraphModel
 from bert_tf.data.answers import Arrays
-from bert_tf.errors import listing
-from bert_tf.hardware import check_cpu
+from bert_tf.data.size_checks import size_check_nodes
+from bert_tf.errors import InputError, listing
+from bert_tf.hardware import CPUS, check_cpu
 from bert_tf.lite.model import is_lite_folder
 
 from .batching import AUTOMATIC, Batching
 from .config_files import read_batching
+from .costs import Cost, Rates
+from .limits import Size, checked_size
 from .lite_graph import LiteGraph
 from .settings import ServerSettings
 from .status import Code, RequestError
@@ -28,13 +31,19 @@ class Servable:
         self.name, self.version, self.folder, self.settings = name, version, folder, settings
         is_lite = is_lite_folder(folder)
         # The stamp promises that rows are independent, and that a width output tells how much of a row is real.
-        self._is_stamped = bool(stamp := (formats.TFLITE if is_lite else formats.SAVED_MODEL).read(folder))
+        stored = formats.TFLITE if is_lite else formats.SAVED_MODEL
+        self.is_stamped = bool(stamp := stored.read(folder))
         check_cpu(folder, stamp)
         self.batching, threads = self._batching(), settings.tensorflow_intra_op_parallelism
-        between_ops = settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self._is_stamped else 0)
+        between_ops = settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self.is_stamped else 0)
         tags = settings.saved_model_tags.split(",")
-        self._graph = LiteGraph(folder, threads) if is_lite else GraphModel(folder, tags, threads, between_ops)
+        # Left to itself, TensorFlow counts the machine's CPUs, whatever the quota.
+        self._graph = LiteGraph(folder, threads) if is_lite else GraphModel(folder, tags, threads or CPUS, between_ops)
         self._offered = {key: value for key, value in self._graph.signatures.items() if not key.startswith("__")}
+        is_current = isinstance(self._graph, LiteGraph) or size_check_nodes(self._graph.meta_graph.graph_def.library)
+        if is_current and not stamp:
+            raise InputError(f"{folder} is incomplete: it lacks {stored.stamp}")
+        self._rates = {key: Rates.of(key, each, stamp, not is_current) for key, each in self._offered.items() if stamp}
 
     def signature(self, name: str, method: str) -> meta_graph_pb2.SignatureDef:
         """`method` is predict, classify or regress."""
@@ -52,6 +61,14 @@ class Servable:
             raise RequestError(f'A signature with the method_name "{found.method_name}" cannot {method}')
         return found
 
+    def measure(self, signature: str, inputs: Arrays) -> tuple[Size, Cost | None]:
+        """Refuse a request that is plainly past a limit. Only of our own exports do we know the cost."""
+        size = checked_size(inputs)
+        if not self.is_stamped:
+            return size, None
+        cost = Cost(self._rates[signature], inputs)
+        return Size(size.rows, size.row_bytes, int(cost.work.max(initial=0))), cost
+
     def run(self, signature: str, inputs: Arrays) -> Arrays:
         try:
             return self._graph.run(signature, inputs)
@@ -61,7 +78,7 @@ class Servable:
     def as_if_alone(self, signature: str, outputs: Arrays) -> Arrays:
         """Cut off the padding that a request's outputs owe to its batch-mates."""
         widths = [outputs[name] for name in _WIDTH_OUTPUTS if name in outputs]
-        if not (self._is_stamped and widths):
+        if not (self.is_stamped and widths):
             return outputs
         width, described = widths[0].max(initial=1), self._offered[signature].outputs
         return {
@@ -81,7 +98,7 @@ class Servable:
 
     def _batching(self) -> Batching | None:
         if not self.settings.enable_batching:
-            return AUTOMATIC if self.settings.enable_batching is None and self._is_stamped else None
+            return AUTOMATIC if self.settings.enable_batching is None and self.is_stamped else None
         if not self.settings.enable_per_model_batching_parameters:
             return read_batching(self.settings.batching_parameters_file)
         return read_batching(file) if (file := self.folder / "batching_params.pbtxt").is_file() else None

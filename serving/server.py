@@ -13,6 +13,7 @@ from bert_tf.errors import InputError, listing
 from .config_files import read_batching, read_metrics_path
 from .core import Core
 from .grpc_api import grpc_server
+from .limits import STALL_SECONDS
 from .models import Models
 from .rest_api import RestApi
 from .settings import ServerSettings
@@ -44,10 +45,18 @@ async def _listen(core: Core, metrics_path: str | None) -> None:
     address = f"[{host}]" if ":" in host else host
     rpc = await grpc_server(core)
     silent = python_logging.Logger("rest", python_logging.CRITICAL + 1)  # aiohttp quotes a malformed request.
-    rest = web.ServerRunner(
-        web.Server(RestApi(core, metrics_path).handle, handler_cancellation=True, access_log=None, logger=silent),
-        shutdown_timeout=_REPLY_SECONDS,
+    # This is how long aiohttp waits for a whole header, on a new connection or an idle one.
+    idle_seconds = max(
+        (core.settings.rest_api_timeout_in_ms or ServerSettings.rest_api_timeout_in_ms) / 1000, STALL_SECONDS
     )
+    handler = web.Server(
+        RestApi(core, metrics_path).handle,
+        handler_cancellation=True,
+        access_log=None,
+        logger=silent,
+        keepalive_timeout=idle_seconds,
+    )
+    rest = web.ServerRunner(handler, shutdown_timeout=_REPLY_SECONDS)
     await rest.setup()
     try:
         try:

@@ -18,9 +18,11 @@ from .settings import ServerSettings
 from .status import Code
 from .warmup import warm_up
 
+_Files = dict[Path, tuple[int, int, int]]
+
 
 class _Failure(NamedTuple):
-    files: object
+    files: _Files
     tries: int
     time: float
     reason: str
@@ -34,13 +36,14 @@ class ModelVersions:
         self.loaded: dict[int, Servable] = {}
         self.statuses: dict[int, ModelVersionStatus] = {}
         self._failures: dict[Path, _Failure] = {}
+        self._loaded_files: dict[int, _Files] = {}
 
     def refresh(self) -> None:
         """The old versions go only once a wanted one is loaded and warm. If none is, raise the reason."""
         folders, count = self._candidates()
         kept: list[int] = []
         for version, folder in folders.items():
-            if len(kept) < count and (self._is_loaded(version, folder) or self._load(version, folder)):
+            if len(kept) < count and self._ensure_loaded(version, folder):
                 kept.append(version)
         if not kept:
             raise InputError(self._failures[next(iter(folders.values()))].reason)
@@ -65,34 +68,46 @@ class ModelVersions:
             return folders, policy.latest.num_versions or 1
         return folders, len(folders)
 
-    def _is_loaded(self, version: int, folder: Path) -> bool:
-        return version in self.loaded and self.loaded[version].folder == folder
+    def _ensure_loaded(self, version: int, folder: Path) -> bool:
+        """A version whose files were replaced is loaded again. Until that succeeds, it serves as it was."""
+        files = _files(folder)
+        if version not in self.loaded or self._loaded_files[version] != files:
+            self._load(version, folder, files)
+        return version in self.loaded
 
-    def _load(self, version: int, folder: Path) -> bool:
+    def _load(self, version: int, folder: Path, files: _Files) -> None:
         # A version that failed is tried again when its files change, as they do while it is being copied in.
-        files = {file: (stat.st_size, stat.st_mtime) for file in folder.rglob("*") for stat in [file.lstat()]}
         tries = 0
         if (failure := self._failures.get(folder)) and failure.files == files:
             tries, waited = failure.tries, time.monotonic() - failure.time
             if tries > self._settings.max_num_load_retries or waited < self._settings.load_retry_interval_micros / 1e6:
-                return False
-        name = self.config.name
-        self._record(version, ModelVersionStatus.LOADING)
+                return
+        name, is_new = self.config.name, version not in self.loaded
+        if is_new:
+            self._record(version, ModelVersionStatus.LOADING)
         try:
             servable = Servable(name, version, folder, self._settings)
             warm_up(servable)
+            if _files(folder) != files:
+                raise InputError(f"{folder} changed while it was read")
         except Exception as error:  # Whatever is wrong with the files, the server must outlive it.
             reason = f"version {version} of {name} failed to load: {error}"
             self._failures[folder] = _Failure(files, tries + 1, time.monotonic(), reason)
-            self._record(version, ModelVersionStatus.END, str(error))
+            if is_new:
+                self._record(version, ModelVersionStatus.END, str(error))
             logging.error("%s", reason)
-            return False
-        self.loaded = self.loaded | {version: servable}
+            return
+        self.loaded, self._loaded_files[version] = self.loaded | {version: servable}, files
         self._record(version, ModelVersionStatus.AVAILABLE)
         logging.info("Loaded version %d of %s.", version, name)
-        return True
 
     def _record(self, version: int, state: int, error: str = "") -> None:
         code = Code.UNKNOWN if error else Code.OK
         outcome = status_pb2.StatusProto(error_code=code.value[0], error_message=error)
         self.statuses = self.statuses | {version: ModelVersionStatus(version=version, state=state, status=outcome)}
+
+
+def _files(folder: Path) -> _Files:
+    """A copy may keep a file's size and its time of modification, but not the time at which its inode changed."""
+    stats = {file: file.stat() for file in folder.rglob("*") if file.is_file()}
+    return {file: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()}

@@ -9,7 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from bert_tf.data import ragged
+from bert_tf.data.size_checks import limited
 from bert_tf.errors import InputError
+from bert_tf.tokenization.limits import REPLY_VALUES
 
 Features = dict[str, tf.Tensor]
 
@@ -44,7 +46,8 @@ def in_length_groups(function: Callable[[Features], tf.Tensor], features: Featur
     if not _GROUPING.get():
         return function(grids)
     lengths = ragged.count_true(features["padding_mask"])
-    lengths, order = tf.math.top_k(lengths, tf.size(lengths))
+    counts = ragged.count_true(grids["wanted"]) if "wanted" in grids else tf.ones_like(lengths)
+    lengths, order = tf.math.top_k(limited(lengths, REPLY_VALUES, [tf.reduce_sum(counts), size]), tf.size(lengths))
 
     def run_group(done: tf.Tensor, outputs: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         waiting, width = lengths[done : done + _GROUP_TOKENS], lengths[done]
@@ -59,7 +62,6 @@ def in_length_groups(function: Callable[[Features], tf.Tensor], features: Featur
     _, parts = tf.while_loop(lambda done, _: done < tf.size(order), run_group, start, parallel_iterations=1)
     places = tf.math.invert_permutation(order)
     if "wanted" in grids:
-        counts = ragged.count_true(grids["wanted"])
         places = ragged.ranges(tf.gather(ragged.row_splits(tf.gather(counts, order)), places), counts)
     return tf.gather(tf.reshape(parts.concat(), [-1, size]), places)
 

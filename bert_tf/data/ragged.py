@@ -5,6 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from bert_tf.data.size_checks import limited
+from bert_tf.tokenization.limits import REPLY_VALUES
+
 
 def indices(condition: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reshape(tf.where(condition), [-1]), tf.int32)
@@ -44,7 +47,8 @@ def real_cells(grid: tf.Tensor, counts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor
 
 def padded(values: tf.Tensor, counts: tf.Tensor, fill: Any = None) -> tf.Tensor:
     """`[values, ...]` to `[rows, longest, ...]`, at least one wide. The filler is zero or the empty string."""
-    columns = tf.range(tf.maximum(tf.reduce_max(counts), 1))
+    width = tf.maximum(tf.reduce_max(counts), 1)
+    columns = tf.range(limited(width, REPLY_VALUES, [tf.size(counts), width, *values.shape[1:]]))
     cells = tf.where(columns < counts[:, None], row_splits(counts)[:-1, None] + columns + 1, 0)
     shape = [1, *values.shape[1:]]
     filler = tf.zeros(shape, values.dtype) if fill is None else tf.constant(fill, values.dtype, shape)

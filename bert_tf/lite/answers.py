@@ -4,8 +4,6 @@ The flatbuffer has a task's logic from token ids on. What is here needs the text
 Each function yields, once, the rows of tokens that it needs answered, so that they can run beside those of others.
 """
 
-import itertools
-import unicodedata
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -13,9 +11,12 @@ import numpy as np
 
 from bert_tf.data.answers import Arrays
 from bert_tf.errors import InputError
+from bert_tf.lite.long_texts import all_pieces, cut_spans
 from bert_tf.lite.tokens import LiteTokenizer, Tokens, truncated, windows
 from bert_tf.readers.tags import find_entities
 from bert_tf.tokenization.limits import EXCLUDED, MAX_OVERLAP, MAX_QUESTION_TOKENS, MAX_READ_BYTES
+
+_WORD_BYTES = 2**16  # A given word that is longer is read as a text would be.
 
 Asking = Generator[list[Tokens], list[Arrays], Any]  # The outputs that it is sent have no batch axis.
 
@@ -42,9 +43,9 @@ class RowAnswers:
 
     def _tokenize(self, text: bytes) -> Asking:
         yield []
-        pieces = self._tokenizer.pieces(text)
-        start, end = np.array([(0, 0), *pieces.offsets, (0, 0)], np.int32).T
-        token_ids = np.array(self._tokenizer.row(pieces.ids)[0], np.int32)
+        pieces = all_pieces(self._tokenizer, text)
+        start, end = (np.concatenate([[0], each, [0]], dtype=np.int32) for each in (pieces.start, pieces.end))
+        token_ids = np.array(self._tokenizer.row(pieces.ids.tolist())[0], np.int32)
         return {"token_ids": token_ids, "start": start, "end": end, "length": np.int32(len(token_ids))}
 
     def _from_ids(self, token_ids: np.ndarray, length: int, segment_ids: np.ndarray | None = None) -> Asking:
@@ -63,9 +64,12 @@ class RowAnswers:
         return outputs | {"truncated": is_cut}
 
     def _cut_to_fit(self, texts: list[bytes], segments: list[list[int]] | None = None) -> tuple[Tokens, bool]:
-        segments = segments or [self._tokenizer.pieces(text[:MAX_READ_BYTES]).ids for text in texts]
+        segments = segments or list(map(self._start, texts))
         kept = truncated(segments, self._max_length)
         return self._tokenizer.row(*kept), kept != segments or max(map(len, texts)) > MAX_READ_BYTES
+
+    def _start(self, text: bytes) -> list[int]:
+        return self._tokenizer.pieces(text[:MAX_READ_BYTES]).ids
 
     def _fill(self, text: bytes) -> Asking:
         parts = text[:MAX_READ_BYTES].split(self._tokenizer.mask_token.encode())
@@ -75,7 +79,11 @@ class RowAnswers:
         return outputs | {"truncated": is_cut}
 
     def _choose(self, context: bytes, choices: np.ndarray, choice_count: int) -> Asking:
-        pairs = [self._cut_to_fit([context, choice]) for choice in choices[: max(choice_count, 0)]]
+        first = self._start(context)
+        pairs = [
+            self._cut_to_fit([context, choice], [first, self._start(choice)])
+            for choice in choices[: max(choice_count, 0)]
+        ]
         outputs = yield [row for row, _ in pairs]
         scores = np.array([each["score"] for each in outputs], np.float32)
         weights = np.exp(scores - scores.max(initial=-np.inf))
@@ -85,20 +93,20 @@ class RowAnswers:
         }
 
     def _answer(self, question: bytes, context: bytes) -> Asking:
-        asked, pieces = self._tokenizer.pieces(question[:MAX_READ_BYTES]).ids, self._tokenizer.pieces(context)
+        asked, pieces = self._start(question), all_pieces(self._tokenizer, context)
         kept, ids = asked[: min(MAX_QUESTION_TOKENS, (self._max_length - 3) // 2)], pieces.ids
         room = self._max_length - 3 - len(kept)
         cut = [window.pieces for window in windows(len(ids), room, min(room // 2, MAX_OVERLAP))]
-        outputs = yield [self._tokenizer.row(kept, ids[each.start : each.stop]) for each in cut]
+        outputs = yield [self._tokenizer.row(kept, ids[each.start : each.stop].tolist()) for each in cut]
         spans = np.array([each["span"] for each in outputs])
         first, last, score, null_score, normalizer = spans[best := spans[:, 2].argmax()]
         margin, threshold = spans[:, 3].min() - score, self._settings["no_answer_threshold"]
         is_answered = score > EXCLUDED / 2 and (threshold is None or margin <= np.float32(threshold))
         start = end = 0
         if is_answered:
-            shift, offsets = cut[best].start - len(kept) - 2, pieces.offsets
-            start, end = offsets[shift + int(first)][0], offsets[shift + int(last)][1]
-        found = _cut(context, [(start, end)])
+            shift = cut[best].start - len(kept) - 2
+            start, end = pieces.start[shift + int(first)], pieces.end[shift + int(last)]
+        found = cut_spans(context, np.array([start]), np.array([end]))
         return {
             **{name: values[0] for name, values in zip(("answer", "start", "end"), found, strict=True)},
             "score": np.exp((score if is_answered else null_score) - normalizer),
@@ -107,49 +115,40 @@ class RowAnswers:
         }
 
     def _given_words(self, words: np.ndarray, length: int) -> Asking:
-        parts = [self._tokenizer.pieces(word).ids or [self._tokenizer.unk_id] for word in words[: max(length, 0)]]
-        firsts = np.cumsum([0, *map(len, parts)])[:-1]
-        return _counted((yield from self._per_piece([token for part in parts for token in part], firsts)))
+        ids, firsts = list[int](), []
+        for word in words[: max(length, 0)]:
+            firsts.append(len(ids))
+            pieces = self._start(word) if len(word) <= _WORD_BYTES else all_pieces(self._tokenizer, word).ids.tolist()
+            ids += pieces or [self._tokenizer.unk_id]
+        return _counted((yield from self._per_piece(np.array(ids, np.int32), np.array(firsts, int))))
 
     def _features(self, text: bytes) -> Asking:
-        outputs, spans = yield from self._found_words(text, self._settings["unit"] == "token")
-        return _counted(outputs | dict(zip(("words", "start", "end"), _cut(text, spans), strict=True)))
+        outputs, start, end = yield from self._found_words(text, self._settings["unit"] == "token")
+        return _counted(outputs | dict(zip(("words", "start", "end"), cut_spans(text, start, end), strict=True)))
 
     def _entities(self, text: bytes) -> Asking:
-        words, spans = yield from self._found_words(text, per_piece=False)
+        words, start, end = yield from self._found_words(text, per_piece=False)
         entities = find_entities(words["tags"].tolist())
-        found = _cut(text, [(spans[first][0], spans[last][1]) for _, first, last in entities])
+        found = cut_spans(text, start[[each.first for each in entities]], end[[each.last for each in entities]])
         scores = [words["scores"][first : last + 1].mean() for _, first, last in entities]
         described = {"type": np.array([each.type for each in entities], object), "score": np.array(scores, np.float32)}
         return _counted(described | dict(zip(("entity", "start", "end"), found, strict=True)))
 
     def _found_words(self, text: bytes, per_piece: bool) -> Asking:
-        pieces = self._tokenizer.pieces(text)
-        offsets, words = pieces.offsets, range(len(pieces)) if per_piece else pieces.word_ids
-        bounds = [*np.flatnonzero(np.diff(np.array(words, int), prepend=-1)), len(pieces)]
-        spans = [(offsets[first][0], offsets[end - 1][1]) for first, end in itertools.pairwise(bounds)]
-        return (yield from self._per_piece(pieces.ids, np.array(bounds[:-1], int))), spans
+        pieces = all_pieces(self._tokenizer, text)
+        firsts = np.flatnonzero(pieces.starts_word | per_piece)
+        lasts = np.append(firsts, len(pieces.ids))[1:] - 1
+        return (yield from self._per_piece(pieces.ids, firsts)), pieces.start[firsts], pieces.end[lasts]
 
-    def _per_piece(self, ids: list[int], wanted: np.ndarray) -> Asking:
+    def _per_piece(self, ids: np.ndarray, wanted: np.ndarray) -> Asking:
         """The graph's outputs at the wanted pieces, each from the window that owns it."""
         room, parts = self._max_length - 2, []
         cut = list(windows(len(ids), room, min(room // 4, MAX_OVERLAP)))
-        answered = yield [self._tokenizer.row(ids[pieces.start : pieces.stop]) for pieces, _ in cut]
+        answered = yield [self._tokenizer.row(ids[pieces.start : pieces.stop].tolist()) for pieces, _ in cut]
         for (pieces, owned), outputs in zip(cut, answered, strict=True):
             columns = wanted[slice(*np.searchsorted(wanted, [owned.start, owned.stop]))] - pieces.start + 1
             parts.append({name: values[columns] for name, values in outputs.items() if values.ndim})
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
-def _cut(text: bytes, spans: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The spans' texts, starts and ends. An uncased vocabulary leaves trailing combining marks out of its offsets."""
-    characters, whole = text.decode(errors="replace"), []
-    for start, end in spans:
-        while start < end < len(characters) and unicodedata.category(characters[end])[0] == "M":
-            end += 1
-        whole.append((start, end))
-    starts, ends = np.array(whole, np.int32).reshape(-1, 2).T
-    return np.array([characters[start:end] for start, end in whole], object), starts, ends
 
 
 def _counted(lists: Arrays) -> dict[str, Any]:

@@ -33,7 +33,8 @@ class Flatbuffer:
         order, found = sorted(range(len(rows)), key=lambda number: len(rows[number][0])), dict[int, Arrays]()
         while order:
             count = max(_GROUP_TOKENS // len(rows[order[-1]][0]), 1)
-            order, group = order[:-count], order[-count:]
+            group = order[-count:]
+            del order[-count:]
             outputs = self._run_group([rows[number] for number in group])
             for place, number in enumerate(group):
                 found[number] = {name: values[place, ...] for name, values in outputs.items()}

@@ -13,6 +13,7 @@ from bert_tf.checkpoints import names
 from bert_tf.checkpoints.folder import Weights
 from bert_tf.data import ragged
 from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
+from bert_tf.data.size_checks import limited
 from bert_tf.data.texts import Columns, choice_columns
 from bert_tf.errors import RowError
 from bert_tf.modeling.dropout import Dropout
@@ -21,6 +22,7 @@ from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.pooled import PooledModel
 from bert_tf.tasks.reports import Mistake, Report
 from bert_tf.tasks.task import Answers, Task
+from bert_tf.tokenization.limits import CHOICES, MAX_READ_BYTES, TOKENS
 from bert_tf.tokenization.tokenizer import read_start
 from bert_tf.training.losses import on_logits
 
@@ -89,13 +91,25 @@ class MultipleChoice(PooledModel):
     def tokenize(self, context: tf.Tensor, choices: tf.Tensor, choice_count: tf.Tensor) -> Features:  # type: ignore[override]
         """A row of tokens for each choice; and, with a row for each context, `choice_mask` and `truncated`."""
         flat, counts = ragged.real_cells(choices, choice_count)
-        features = self.tokenizer(
-            tf.gather(read_start(context, spare=1), ragged.spread(counts)[0]), flat, self.max_length
-        )
+        counts = limited(counts, CHOICES, [tf.reduce_max(counts)])
+        features = self._pairs(context, flat, ragged.spread(counts)[0])
+        is_unread = (tf.strings.length(context) > MAX_READ_BYTES) & (counts > 0)
         return features | {
             "choice_mask": ragged.padded(tf.ones_like(flat, tf.bool), counts),
-            "truncated": tf.reduce_any(ragged.padded(features["truncated"], counts), axis=1),
+            "truncated": tf.reduce_any(ragged.padded(features["truncated"], counts), axis=1) | is_unread,
         }
+
+    def _pairs(self, context: tf.Tensor, choices: tf.Tensor, rows: tf.Tensor) -> Features:
+        """Choice `i` after context `rows[i]`. A context is tokenized once, and its pieces are repeated."""
+        first, second = (self.tokenizer.wordpiece(read_start(texts)) for texts in (context, choices))
+        starts, counts = (tf.gather(each, rows) for each in (first.row_splits, ragged.row_counts(first.row_splits)))
+        choice_counts = ragged.row_counts(second.row_splits)
+        tokens = tf.reduce_sum(tf.minimum(counts + choice_counts + 3, self.max_length))
+        # Truncation needs to know only that a context is too long, and whether it is the longer of the two.
+        counts = tf.minimum(limited(counts, TOKENS, [tokens]), tf.maximum(choice_counts + 1, self.max_length))
+        repeated = tf.gather(first.ids, ragged.ranges(starts, counts)), ragged.row_splits(counts)
+        texts = [tf.zeros_like(choices), choices]
+        return self.tokenizer.truncate(texts, [repeated, (second.ids, second.row_splits)], self.max_length)
 
     def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
         """From the output of `tokenize` to logits, `[contexts, choices]`."""

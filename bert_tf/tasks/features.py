@@ -9,11 +9,13 @@ import tensorflow as tf
 
 from bert_tf.data import ragged
 from bert_tf.data.batching import Features, in_length_groups
+from bert_tf.data.size_checks import limited
 from bert_tf.data.texts import Columns
 from bert_tf.errors import InputError
 from bert_tf.tasks.headless import HeadlessModel
 from bert_tf.tasks.task import Answers
 from bert_tf.tasks.word_task import WordTask
+from bert_tf.tokenization.limits import REPLY_VALUES
 from bert_tf.tokenization.spans import cut_spans
 from bert_tf.tokenization.words import WordWindows, find_words, given_words
 
@@ -77,7 +79,11 @@ class FeatureExtractor(HeadlessModel):
         return super().signatures() | {Extraction.words_signature: self.word_features}
 
     def _features(self, features: Features, counts: tf.Tensor) -> Answers:
+        # A reply that would be too large is refused before the encoder runs.
+        mask = limited(features["padding_mask"], REPLY_VALUES, [tf.size(counts), tf.reduce_max(counts), self.size])
         states = in_length_groups(
-            lambda group: tf.gather_nd(self(group), tf.where(group["wanted"])), features, self.size
+            lambda group: tf.gather_nd(self(group), tf.where(group["wanted"])),
+            features | {"padding_mask": mask},
+            self.size,
         )
         return {"features": ragged.padded(states, counts), "count": counts}

@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from bert_tf.data.size_checks import limited
+from bert_tf.tokenization.limits import REPLY_VALUES
+
+_VALUES_PER_CELL = 3  # An id and two offsets; or, for the encoder, an id, a segment and a mask.
+
 
 class Segment(NamedTuple):
     """Row `i` gets `ids[first[i] : first[i] + count[i]]`."""
@@ -20,7 +25,8 @@ class Grid:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
         self.length = tf.add_n([segment.count for segment in segments]) + 1 + len(segments)
-        self.columns = tf.range(tf.maximum(tf.reduce_max(self.length), 1))[None]
+        width = tf.maximum(tf.reduce_max(self.length), 1)
+        self.columns = tf.range(limited(width, REPLY_VALUES, [tf.size(self.length), width, _VALUES_PER_CELL]))[None]
         self.padding_mask = self.columns < self.length[:, None]
         # Cells index [PAD], [CLS], [SEP] and then the pieces of each segment.
         self._cells = tf.where(self.padding_mask, tf.minimum(self.columns, 1) + 1, 0)

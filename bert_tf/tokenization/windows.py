@@ -5,6 +5,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from bert_tf.data import ragged
+from bert_tf.data.size_checks import limited
+from bert_tf.tokenization.limits import TOKENS
 
 
 class Windows(NamedTuple):
@@ -20,7 +22,7 @@ class Windows(NamedTuple):
 
 def cut_windows(row_splits: tf.Tensor, room: tf.Tensor, overlap: tf.Tensor) -> Windows:
     """`room` and `overlap` are in pieces, for all texts or `[texts]`."""
-    counts = ragged.row_counts(row_splits)
+    counts = ragged.row_counts(limited(row_splits, TOKENS, [row_splits[-1]]))
     room, overlap = room + tf.zeros_like(counts), overlap + tf.zeros_like(counts)
     step = room - overlap
     window_counts = 1 + (tf.maximum(counts - room, 0) + step - 1) // step
