@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +21,13 @@ PATH = "/v1/models/default"
 
 
 class Server:
-    def __init__(self, base_path: Path) -> None:
+    def __init__(self, base_path: Path, *further: str, killed_at_megabytes: float = math.inf) -> None:
         with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
             self.port, self.rest_port = first.getsockname()[1], second.getsockname()[1]
         flags = [f"--model_base_path={base_path}", f"--port={self.port}", f"--rest_api_port={self.rest_port}"]
         start = time.perf_counter()
-        self._process = subprocess.Popen([Path(sys.executable).with_name("bert-tf"), "serve", *flags])
+        self._process = subprocess.Popen([Path(sys.executable).with_name("bert-tf"), "serve", *flags, *further])
+        threading.Thread(target=self._guard, args=[killed_at_megabytes], daemon=True).start()
         while self._process.poll() is None:
             with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.rest_port)):
                 self.ready_seconds = time.perf_counter() - start
@@ -42,8 +45,20 @@ class Server:
         self._process.terminate()
         self._process.wait()
 
-    def megabytes(self) -> int:
-        return process_megabytes(self._process.pid, "VmRSS")
+    def megabytes(self, field: str = "VmRSS") -> int:
+        return process_megabytes(self._process.pid, field)
+
+    def forget_peak(self) -> None:
+        """Linux starts VmHWM again from the memory now."""
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
+
+    def _guard(self, most: float) -> None:
+        with contextlib.suppress(OSError):  # The process has ended.
+            while most < math.inf and self._process.poll() is None:
+                if self.megabytes() > most:
+                    print(f"The server passed {most} MB, and is killed", flush=True)
+                    self._process.kill()
+                time.sleep(0.05)
 
 
 class RefusedError(Exception):

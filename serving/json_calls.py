@@ -42,7 +42,7 @@ def _value_count(body: bytes) -> int:
     """Without parsing: each value, list or key follows one of four marks, outside any string."""
     codes = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
-    return sum(np.count_nonzero(outside == mark) for mark in b",:[{")
+    return sum(int(np.count_nonzero(outside == mark)) for mark in b",:[{")
 
 
 def _parse(body: bytes) -> dict[str, Any]:

@@ -60,7 +60,8 @@ def run_in_parts(cost: Cost, run: Run, hold_reply: Callable[[int], None]) -> Arr
     }
     for rows, outputs in parts:
         for name, values in outputs.items():
-            reply[name][rows, *map(slice, values.shape[1:])] = values
+            within = tuple(slice(size) for size in (cost.rows, *values.shape[1:]))
+            reply[name][within][rows] = values
     return reply
 
 

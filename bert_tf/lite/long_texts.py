@@ -21,7 +21,7 @@ class Pieces(NamedTuple):
 
 def all_pieces(tokenizer: LiteTokenizer, text: bytes) -> Pieces:
     """`tokenizers` takes hundreds of bytes for each token, so a long text goes through it in chunks."""
-    characters, parts = text.decode(errors="replace"), []
+    characters, parts = text.decode(errors="replace"), list[list[np.ndarray]]()
     at, size = 0, _CHUNK_CHARACTERS
     while True:
         found = tokenizer.pieces(characters[at : at + size].encode())

@@ -1,17 +1,22 @@
 """Versions, labels, config files and warm-up."""
 
+import contextlib
+import functools
 import json
+import os
 import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import tensorflow as tf
 import yaml
-from bert_tf.serving.config_files import read_batching, read_metrics_path, read_models
+from bert_tf.serving.config_files import ModelConfig, read_batching, read_metrics_path, read_models
 from bert_tf.serving.models import Models
 from bert_tf.serving.settings import ServerSettings
+from bert_tf.serving.versions import ModelVersions
 from tensorflow_serving.apis.model_pb2 import ModelSpec
 
 from bert_tf import InputError
@@ -91,6 +96,43 @@ def test_a_restart_passes_over_a_broken_version(base_path, tmp_path):
     shutil.copytree(base_path / "1", tmp_path / "1")
     (tmp_path / "2").mkdir()
     assert available(Models(ServerSettings(model_name="m", model_base_path=str(tmp_path)))) == [1]
+
+
+def test_a_version_that_is_deleted_and_written_again_serves_as_it_was_until_the_new_files_load(base_path, tmp_path):
+    def factor():
+        with contextlib.suppress(InputError):
+            model.refresh()
+        assert model.statuses[1].state == model.statuses[1].AVAILABLE
+        return model.loaded[1].run("serving_default", {"x": np.float32([1])})["y"]
+
+    live = shutil.copytree(base_path / "1", tmp_path / "live" / "1")
+    model = ModelVersions(ModelConfig(name="m", base_path=str(live.parent)), ServerSettings())
+    assert factor() == 1
+    first = model.loaded[1]
+    assert factor() == 1 and model.loaded[1] is first
+    shutil.rmtree(live.parent)
+    assert factor() == 1
+    shutil.copytree(base_path / "2", live, ignore=shutil.ignore_patterns("variables.data*"))
+    assert factor() == 1
+    shutil.copytree(base_path / "2", live, dirs_exist_ok=True)
+    assert factor() == 2
+
+
+@pytest.mark.parametrize("format", ["saved_model", "tflite"])
+def test_a_version_goes_live_only_when_each_of_its_files_is_whole(trained, exported, tmp_path, format):
+    whole = trained.export(tmp_path / "whole", format=format) if format == "tflite" else exported
+    shutil.copytree(whole, tmp_path / "1")
+    model = ModelVersions(ModelConfig(name="m", base_path=str(tmp_path)), ServerSettings(enable_model_warmup=False))
+    model.refresh()
+    for file in [file for file in shutil.copytree(whole, tmp_path / "2").rglob("*") if file.is_file()]:
+        content = file.read_bytes()
+        for damage in (functools.partial(os.truncate, file, len(content) - 3), file.unlink):
+            damage()
+            model.refresh()
+            assert list(model.loaded) == [1], file
+        file.write_bytes(content)
+    model.refresh()
+    assert list(model.loaded) == [2]
 
 
 def test_warm_up_runs_before_a_version_serves_and_a_failing_record_fails_the_load(tmp_path):

@@ -9,6 +9,7 @@ import grpc
 import pytest
 import tensorflow as tf
 from bert_tf.serving import Client, RequestError
+from bert_tf.serving.limits import MAX_REQUEST_BYTES
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
@@ -136,6 +137,21 @@ def test_the_other_switches(server):
         assert outputs["y"] == tf.make_tensor_proto([2.0, 4.0])
         with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
             health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+
+
+def test_connections_that_stall_keep_no_one_out_and_are_closed(server):
+    head = f"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nContent-Length: {MAX_REQUEST_BYTES}\r\n"
+    with contextlib.ExitStack() as stack:
+        header, *uploads = (
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.rest_port), 60)) for _ in range(17)
+        )
+        header.sendall(head.encode())
+        for upload in uploads:
+            upload.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+            assert b"100 Continue" in upload.recv(1000)
+        assert server.predict(inputs=[1], ignored=" " * 2**20) == (200, {"outputs": [2]})
+        assert all(b" 504 " in upload.recv(1000) for upload in uploads)
+        assert header.recv(1000) == b""
 
 
 def test_sigterm_lets_running_and_waiting_requests_finish(server, tmp_path):

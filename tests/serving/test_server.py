@@ -1,9 +1,9 @@
 """The embedded server with one of our exports, and no flags for batching."""
 
 import base64
-import contextlib
 import gzip
 import json
+import reprlib
 import shutil
 import socket
 import subprocess
@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from bert_tf.serving import Client
-from bert_tf.serving.limits import MAX_AXES, MAX_HELD_BYTES, MAX_REQUEST_BYTES, MAX_ROWS, MAX_TEXT_BYTES
+from bert_tf.serving.limits import MAX_AXES, MAX_REQUEST_BYTES, MAX_ROWS, MAX_TEXT_BYTES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorflow_serving.apis import (
@@ -33,7 +33,6 @@ from tests.resources import (
     assert_same,
     bert_tf_command,
     free_ports,
-    wait_until,
 )
 
 
@@ -84,7 +83,8 @@ def test_other_signatures_and_gzip(server):
     [tokens] = server.rest("/v1/models/m:predict", body, {"Content-Encoding": "gzip"})[1]["predictions"]
     assert tokens == {"token_ids": [101, 7632, 100, 102], "start": [0, 0, 3, 0], "end": [0, 2, 4, 0], "length": 4}
     ids = {"token_ids": tokens["token_ids"], "length": 4}
-    assert server.predict(signature_name="from_ids", instances=[ids]) == server.predict(instances=["Hi 😀"])
+    [found] = server.predict(signature_name="from_ids", instances=[ids])[1]["predictions"]
+    assert_same(found, server.predict(instances=["Hi 😀"])[1]["predictions"][0])
 
 
 def test_rest_status_and_metadata(server):
@@ -109,6 +109,9 @@ def from_ids(token_ids, length):
         ("/m:predict", {"inputs": np.full([1] * (MAX_AXES + 1), "a").tolist()}, 400, f"limit of {MAX_AXES}"),
         ("/m:predict", {"instances": ["a" * (MAX_TEXT_BYTES + 1)]}, 400, f"the limit is {MAX_TEXT_BYTES}"),
         ("/m:predict", {"instances": ["a" * 10**6, *[""] * 300]}, 400, "send fewer at a time"),
+        ("/m:predict", {"instances": [["a", "b"], ["c", "d"]]}, 400, "The input text must have 1 axis"),
+        ("/m:predict", {"instances": ["ab  " * 2**21, *["a"] * 31], "signature_name": "tokenize"}, 400, "in the reply"),
+        ("/m:predict", {"instances": [[]] * 1_600_000}, 400, "3000000 values, lists and keys"),
         ("/m:classify", {"examples": [{"text": "a"}]}, 400, "use predict"),
         ("/m:predict", {"instances": ["a", 5]}, 400, "of type string"),
         ("/m:predict", {"instances": [{"sentence": "a"}]}, 400, "exactly the keys: text"),
@@ -121,7 +124,7 @@ def from_ids(token_ids, length):
         ("/m:predict", from_ids([[101, 102]], [3]), 400, "a length from 1 to its width"),
         ("/m:predict", from_ids([[101, 99999]], [2]), 400, "99999 is not in"),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: reprlib.repr(value)[:30],
 )
 def test_a_bad_rest_request_gets_tf_servings_code_and_a_reason(server, path, body, code, message):
     status, reply = server.rest(f"/v1/models{path}", body)
@@ -247,12 +250,19 @@ def test_a_body_is_limited_as_it_inflates(server):
     assert (status, reply["error"]) == (400, f"The request is larger than the limit of {MAX_REQUEST_BYTES} bytes")
 
 
-def test_uploads_past_the_memory_limit_are_refused_until_others_end(server):
-    head = f"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nContent-Length: {MAX_REQUEST_BYTES}\r\n"
-    with contextlib.ExitStack() as stack:
-        for _ in range(MAX_HELD_BYTES // MAX_REQUEST_BYTES):
-            connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.rest_port)))
-            connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
-            assert b"100 Continue" in connection.recv(1000)
-        assert server.predict(instances=["a"])[0] == 503
-    wait_until(lambda: server.predict(instances=["a"])[0] == 200, 10)
+def test_commas_and_quotes_in_a_text_do_not_count_as_values(server):
+    assert server.predict(instances=["\\", '\\",' + "," * 3_100_000])[0] == 200
+
+
+def test_a_long_reply_is_the_same_over_both_protocols_and_the_client_halves_one_that_is_too_long(server, trained):
+    texts = ["a " * 4000, *["b c"] * 99]
+    expected = trained.tokenizer.tokenize(texts)
+    assert_same(server.predict(signature_name="tokenize", inputs=texts)[1]["outputs"], expected)
+    rows = server.predict(signature_name="tokenize", instances=texts)[1]["predictions"]
+    assert_same({name: [row[name] for row in rows] for name in rows[0]}, expected)
+    assert_same(Client(server.grpc_url, batch_size=100).predict(texts, "tokenize"), expected)
+
+    texts = ["a " * 4000, *[""] * 2999]
+    before = server.metric("request_count", status="INVALID_ARGUMENT")
+    assert Client(server.grpc_url, batch_size=3000).predict(texts, "tokenize")["length"].tolist() == [4002] + [2] * 2999
+    assert server.metric("request_count", status="INVALID_ARGUMENT") == before + 1
