@@ -204,8 +204,9 @@ def measure(base_path: Path, task: str, pool: ProcessPoolExecutor) -> Iterator[b
             is_right = (status := sending.result()) in (("200", "given up") if case.is_within else ("400",))
             yield (is_good := is_right and megabytes <= MOST_MEGABYTES and slowest <= MOST_STATUS_SECONDS)
             print(
-                f"  {case.signature:16}{case.description:32}{protocol:5}{status:>9} in {time.perf_counter() - start:5.1f}"
-                f" s, {megabytes:5} MB, status in {slowest:.2f} s{'' if is_good else '  FAULT'}",
+                f"  {case.signature:16}{case.description:32}{protocol:5}{status:>9}"
+                f" in {time.perf_counter() - start:5.1f} s, {megabytes:5} MB,"
+                f" status in {slowest:.2f} s{'' if is_good else '  FAULT'}",
                 flush=True,
             )
 
