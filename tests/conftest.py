@@ -1,9 +1,13 @@
 import importlib
+import json
 
 import hypothesis
 import pytest
+from absl import logging
 
 import bert_tf
+from bert_tf.cli.commands import COMMANDS
+from bert_tf.cli.main import define_flags
 from bert_tf.pretraining.prepared import PreparedCorpus
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
@@ -110,3 +114,22 @@ def pretrainer(corpus):
         return bert_tf.Pretrainer(bert_tf.BertEncoder(config), corpus.tokenizer, recipe)
 
     return make
+
+
+@pytest.fixture
+def command(capfd, caplog, tmp_path, monkeypatch):
+    """Runs a command line in an empty folder, and returns its JSON lines. This process has TensorFlow loaded."""
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", logging.get_absl_logger().name)
+
+    def run(line):
+        name, *arguments = line.split()
+        values = define_flags(COMMANDS[name])
+        values(["bert-tf", *arguments])
+        caplog.clear()
+        importlib.import_module(f"bert_tf.cli.{name}").run(values)
+        output, errors = capfd.readouterr()
+        run.stderr = "\n".join([*caplog.messages, errors])
+        return [json.loads(line) for line in output.splitlines()]
+
+    return run

@@ -15,6 +15,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 SAMPLE = ROOT / "demo" / "support_messages.csv"
+CASES = ROOT / "tests" / "cases"  # Model-written, in the layouts that real tools write.
 MONITORING = ROOT / "serving" / "deploy" / "monitoring.config"
 BERT_TF = Path(sys.executable).with_name("bert-tf")
 FOLDERS = {"bert_tf": "bert_tf", "configs": "bert_tf/configs", "export": "bert_tf/export", "serving": "bert_tf/serving"}

@@ -17,6 +17,23 @@ from bert_tf.training.recipe import OPTIMIZERS, PRECISIONS, STRATEGIES, Recipe
 TASK_NAMES = ("classify", "multi_label", "regress", "tag", "qa", "choice", "embed", "features", "fill_mask")
 
 
+class _OnceParser(flags.ArgumentParser):
+    """Otherwise the last of two models or files would win, and the other be dropped without a word."""
+
+    was_given = False
+
+    def parse(self, argument: str) -> str:
+        if self.was_given:
+            raise ValueError("it was given twice, but takes one value; run the command once for each")
+        self.was_given = True
+        return argument
+
+
+def _once(name: str, default: None, help: str, flag_values: flags.FlagValues) -> None:
+    parser = object.__new__(_OnceParser)  # Calling the class would give one shared instance.
+    flags.DEFINE(parser, name, default, help, flag_values, flags.ArgumentSerializer())
+
+
 @dataclasses.dataclass(frozen=True)
 class Flag:
     name: str
@@ -71,7 +88,10 @@ _TASK = Flag(
     "task", f"One of {', '.join(TASK_NAMES)}; or of {', '.join(GLUE)}. (default: from the model or the file)", _task
 )
 _TRAINED_MODEL = Flag(
-    "model", "A Hub name, a model folder, an export, or an address: http://HOST:PORT/v1/models/NAME.", required=True
+    "model",
+    "A Hub name, a model folder, an export, or an address: http://HOST:PORT/v1/models/NAME.",
+    _once,
+    required=True,
 )
 _MAX_LENGTH = Flag("max_length", "Tokens that the encoder reads at once. (default: the model's)", flags.DEFINE_integer)
 _SETTING_FLAGS = [
@@ -91,10 +111,16 @@ _TEXT_FLAGS = [
     Flag("text_column", "The column of the text, question or words, by name or number from 1. (default: found)"),
     Flag("text_pair_column", "The column of the second text, the question's context or the list of choices."),
     _ENCODING,
-    Flag("sheet", "The sheet of an xlsx workbook that has several."),
+    Flag("header", "Whether the first row names the columns; --noheader if not. (default: found)", flags.DEFINE_bool),
+    Flag("sheet", "The sheet of an xlsx workbook, or the list in a JSON object, where there are several."),
     Flag("document_context", "tag: read a CoNLL file's documents whole, not sentence by sentence.", flags.DEFINE_bool),
 ]
-_TABLE_FLAGS = [Flag("label_column", "The column of the label, answer or tags."), *_TEXT_FLAGS]
+_TABLE_FLAGS = [
+    Flag("label_column", "The column of the label, answer, tags or spans."),
+    Flag("skip_unlabelled", "Leave out the rows that have no label, rather than stop.", flags.DEFINE_bool),
+    Flag("keep_longest_span", "tag: of spans that overlap, keep the longest, rather than stop.", flags.DEFINE_bool),
+    *_TEXT_FLAGS,
+]
 _STEP_FLAGS = [
     _recipe_flag("accumulation_steps", "Take each batch in this many parts, to save memory.", flags.DEFINE_integer),
     _recipe_flag("optimizer", "The update rule.", _one_of(*OPTIMIZERS)),
@@ -116,17 +142,16 @@ _RECIPE_FLAGS = [
     Flag("seed", "Fixes the new head, the order of rows and dropout. (default: 0)", flags.DEFINE_integer),
 ]
 _CORPUS_FLAGS = [
-    Flag("cased", "Keep case and accents in a new vocabulary.", flags.DEFINE_bool),
-    Flag("text_column", "The field or column of the text, in JSON Lines or a table. (default: found)"),
+    Flag("cased", "Keep case in a new vocabulary.", flags.DEFINE_bool),
+    Flag("strip_accents", "Drop accents and other marks in a new vocabulary, as English BERT does.", flags.DEFINE_bool),
+    Flag("text_column", "The field or column of the text, in a table. (default: all that hold running text)"),
     _ENCODING,
 ]
-_CORPUS = (
-    "A file, folder or pattern of plain text, WikiExtractor output, WikiText or JSON Lines. It may be given again."
-)
+_CORPUS = "A file, folder, pattern or archive of text, HTML, Markdown or tables. It may be given again."
 _VOCAB = Flag("vocab", "A Hub name, a folder or a vocab.txt file. (default: one is learnt from the corpus)")
 _VOCAB_SIZE = Flag("vocab_size", "The most tokens in a new vocabulary.", flags.DEFINE_integer, BertConfig.vocab_size)
 _EXPORT_PRECISIONS = ("float32", "bfloat16", "float16", "int8")
-_FORMATS = "CSV, TSV, JSON Lines, Parquet, xlsx, SQuAD's JSON or CoNLL columns"
+_FORMATS = "CSV, TSV, JSON, JSON Lines, Parquet, xlsx, CoNLL columns, fastText or a folder for each class"
 
 COMMANDS = {
     "vocab": Command(
@@ -155,9 +180,13 @@ COMMANDS = {
         [
             Flag("corpus", f"{_CORPUS} Or a prepared corpus.", flags.DEFINE_multi_string, required=True),
             Flag("out", "The model folder to write.", required=True),
-            Flag("model", "A Hub name or a model folder to go on from. (default: a new model)"),
+            Flag("model", "A Hub name or a model folder to go on from. (default: a new model)", _once),
             Flag("config", "A TOML recipe, or base, large, laptop or domain. (default: laptop; with --model, domain)"),
-            Flag("dev", "A corpus to score on. (default: a little of --corpus is held out)", flags.DEFINE_multi_string),
+            Flag(
+                "dev",
+                "A corpus to score on, and to leave out of training. (default: a little of --corpus)",
+                flags.DEFINE_multi_string,
+            ),
             Flag("size", "Of a new model: tiny, mini, small, medium, base, large or a TOML file."),
             _VOCAB,
             dataclasses.replace(_VOCAB_SIZE, default=None),
@@ -171,7 +200,9 @@ COMMANDS = {
             Flag("short_length", "The tokens in a row, until the long steps.", flags.DEFINE_integer),
             Flag("max_length", "The tokens in a row, in the long steps.", flags.DEFINE_integer),
             Flag("long_fraction", "The share of steps, at the end, that are long.", flags.DEFINE_float),
-            Flag("long_batch_size", "Rows in a long step. (default: as many tokens as before)", flags.DEFINE_integer),
+            Flag(
+                "long_batch_size", "Rows in a long step. (default: in proportion to --batch_size)", flags.DEFINE_integer
+            ),
             Flag("evaluation_steps", "Score the held-out text this often.", flags.DEFINE_integer),
             Flag("seed", "Fixes the new weights, the rows, the masks and dropout. (default: 0)", flags.DEFINE_integer),
             *_STEP_FLAGS,
@@ -181,8 +212,8 @@ COMMANDS = {
     "finetune": Command(
         "Fine-tune a pretrained model on a labelled file.",
         [
-            Flag("model", "A Hub name, a model folder or a folder with Google's TF1 checkpoint.", required=True),
-            Flag("train", f"The file to train on: {_FORMATS}.", required=True),
+            Flag("model", "A Hub name, a model folder or a folder with Google's TF1 checkpoint.", _once, required=True),
+            Flag("train", f"The file to train on: {_FORMATS}.", _once, required=True),
             Flag("out", "The model folder to write.", required=True),
             Flag(
                 "dev",
@@ -207,16 +238,17 @@ COMMANDS = {
     "distill": Command(
         "Train a small model to follow a fine-tuned one, and compare the two.",
         [
-            Flag("teacher", "A fine-tuned model: a Hub name or a model folder.", required=True),
+            Flag("teacher", "A fine-tuned model: a Hub name or a model folder.", _once, required=True),
             Flag(
                 "student",
                 "A pretrained model; a number of the teacher's blocks, such as 4; or a list, such as 1,5,12.",
+                _once,
                 required=True,
             ),
-            Flag("train", f"The file to train on, with or without labels: {_FORMATS}.", required=True),
+            Flag("train", f"The file to train on, with or without labels: {_FORMATS}.", _once, required=True),
             Flag("out", "The model folder to write.", required=True),
-            Flag("dev", "A labelled file on which to score both."),
-            Flag("unlabelled", "A file of further texts, which the teacher labels."),
+            Flag("dev", "A labelled file on which to score both.", _once),
+            Flag("unlabelled", "A file of further texts, which the teacher labels.", _once),
             _TASK,
             Flag("config", "A recipe: a TOML file, or the name of a shipped one. (default: distill)"),
             Flag("temperature", "Softens both models' probabilities. (default: 2)", flags.DEFINE_float),
@@ -248,7 +280,7 @@ COMMANDS = {
         "Print a JSON line of predictions for each row of a file.",
         [
             _TRAINED_MODEL,
-            Flag("data", f"{_FORMATS}; or a .txt file with a text on each line.", required=True),
+            Flag("data", f"{_FORMATS}; or a .txt file with a text on each line.", _once, required=True),
             _TASK,
             Flag("submission", "With a GLUE task, write this TSV file for the leaderboard instead."),
             *_SETTING_FLAGS,
@@ -258,7 +290,7 @@ COMMANDS = {
     "export": Command(
         "Write a SavedModel that takes raw text, or a TFLite folder.",
         [
-            Flag("model", "A Hub name or a model folder.", required=True),
+            Flag("model", "A Hub name or a model folder.", _once, required=True),
             Flag("out", "A SavedModel goes to OUT/1, OUT/2 and so on; TFLite to OUT itself.", required=True),
             Flag("format", "The kind of export.", _one_of("saved_model", "tflite"), "saved_model"),
             Flag(
@@ -267,7 +299,11 @@ COMMANDS = {
                 _one_of(*_EXPORT_PRECISIONS),
                 "float32",
             ),
-            Flag("data", "For a lower precision: a file, best with labels, to calibrate and to measure the loss on."),
+            Flag(
+                "data",
+                "For a lower precision: a file, best with labels, to calibrate and to measure the loss on.",
+                _once,
+            ),
             Flag("max_loss", "Refuse an export that scores this much below float32.", flags.DEFINE_float, 0.01),
             Flag("pairs", "The model reads two texts. (default: what it was fine-tuned on here)", flags.DEFINE_bool),
             _TASK,

@@ -8,47 +8,51 @@ import time
 from typing import Any
 
 import keras
+import tensorflow as tf
 from absl import flags, logging
 
 from bert_tf.cli.commands import SETTINGS, typed_flags
-from bert_tf.cli.files import one_source, read_labelled, read_maybe_labelled, task_name
-from bert_tf.cli.outputs import check_out, clear_checkpoints
+from bert_tf.cli.files import DEV, TRAIN, one_source, read_labelled, read_maybe_labelled, read_unlabelled, task_name
+from bert_tf.cli.outputs import claimed, save_run
 from bert_tf.cli.recipes import fit_options, typed_recipe
 from bert_tf.data.texts import Columns, row_count
 from bert_tf.distillation.lesson import Weights
 from bert_tf.distillation.students import student_for
 from bert_tf.distillation.teaching import check_teacher, distill
-from bert_tf.readers.layouts import read_examples
-from bert_tf.readers.sources import Source
 from bert_tf.tasks.loading import load_trainable
 from bert_tf.tasks.task_model import TaskModel
 from bert_tf.training.epochs import EpochScores, check_metric
-from bert_tf.training.strategies import chief_first, create_strategy, is_chief
+from bert_tf.training.recipe import Recipe
+from bert_tf.training.strategies import create_strategy
 
 _TIMED_ROWS = 256
 
 
 def run(values: flags.FlagValues) -> None:
     recipe, strategy = typed_recipe(values, "distill"), create_strategy(values.strategy, values.tpu)
-    check_out(values.out)
+    with claimed(values.out, strategy):
+        _distill(values, recipe, strategy)
+
+
+def _distill(values: flags.FlagValues, recipe: Recipe, strategy: tf.distribute.Strategy) -> None:
     keras.utils.set_random_seed(recipe.seed)
     with strategy.scope():
         teacher = load_trainable(values.teacher, task_name(values), **typed_flags(values, SETTINGS))
         check_teacher(teacher)
         student = student_for(teacher, values.student)
     check_metric(recipe.keep_best, teacher.task.metrics, bool(values.dev))
-    x, y = read_maybe_labelled(one_source(values.train, "train*", values, teacher.task), teacher)
+    x, y = read_maybe_labelled(one_source(values.train, TRAIN, values, teacher.task), teacher)
     dev = unlabelled = None
     if values.dev:
-        dev_file = read_labelled(one_source(values.dev, "dev*", values, teacher.task), type(teacher.task))
+        dev_file = read_labelled(one_source(values.dev, DEV, values, teacher.task), type(teacher.task))
         dev = dev_file.checked_by(teacher)
     if values.unlabelled:
-        source = one_source(values.unlabelled, "*", values, teacher.task)
+        source = one_source(values.unlabelled, ("*",), values, teacher.task)
         if source.suffix == ".txt":  # The column flags are for the other files.
-            source = Source(source.path, source.encoding, document_context=source.document_context)
-        unlabelled = [example.texts for example in read_examples(teacher.task.name, source, False)]
+            source = dataclasses.replace(source, text_column=None, text_pair_column=None, header=None)
+        unlabelled = read_unlabelled(dataclasses.replace(source, label_column=None), type(teacher.task))
 
-    scores = EpochScores(lambda: student.validate(dev) if dev else {}, recipe.keep_best)
+    scores = EpochScores(lambda: student.validate(dev) if dev else {}, recipe.keep_best, dev)
     logging.info("Training on %d examples.", len(x) + len(unlabelled or []))
     with contextlib.redirect_stdout(sys.stderr):
         distill(
@@ -60,10 +64,7 @@ def run(values: flags.FlagValues) -> None:
             **fit_options(recipe, values.out, scores if dev else None),
             **typed_flags(values, [field.name for field in dataclasses.fields(Weights)]),
         )
-    with chief_first(strategy):
-        if is_chief(strategy):
-            student.save_pretrained(values.out)
-            clear_checkpoints(values.out)
+    save_run(student, values.out, strategy)
 
     columns = dev.columns if dev else teacher.task.columns(x)
     teachers = teacher.task.report(teacher, dev.columns, dev.truths).metrics if dev else {}

@@ -2,11 +2,10 @@
 
 import json
 import sys
-from pathlib import Path
 
 from absl import flags
 
-from bert_tf.cli.files import load_model, read_labelled, sources, with_further_files
+from bert_tf.cli.files import DEV, check_not_input, load_model, read_labelled, sources, with_further_files
 from bert_tf.cli.reports import check_picture, class_table, draw_confusion, write_mistakes
 from bert_tf.errors import InputError
 from bert_tf.tasks.tag import Tagging
@@ -17,16 +16,15 @@ def run(values: flags.FlagValues) -> None:
         check_picture(values.confusion_matrix)
     model = load_model(values)
     task = model.task
-    if values.confusion_matrix and (values.raw_text or not task.has_classes):
-        raise InputError("--confusion_matrix needs a classifier, or a tagger that is given the file's words")
+    if values.confusion_matrix and not task.has_classes:
+        raise InputError("--confusion_matrix needs a classifier or a tagger")
     if values.raw_text and not isinstance(task, Tagging):
         raise InputError(f'--raw_text is for taggers, and this model\'s task is "{task.name}"')
-    files = [read_labelled(source, type(task)) for source in sources(values.data, "dev*", values, task)]
+    files = [read_labelled(source, type(task)) for source in sources(values.data, DEV, values, task)]
     for output in filter(None, (values.confusion_matrix, values.mistakes)):
         if len(files) > 1:
             raise InputError("--confusion_matrix and --mistakes describe one file, so give one --data")
-        if Path(output).expanduser().resolve() == files[0].source.file().resolve():
-            raise InputError(f"{output} is the file to score, and would be overwritten")
+        check_not_input(output, files[0].source)
 
     reports = []
     for file, data in [(file, file.checked_by(model)) for file in files]:
@@ -35,6 +33,6 @@ def run(values: flags.FlagValues) -> None:
             print(f"{file.source.path}\n{class_table(reports[-1].classes)}", file=sys.stderr)
     print(json.dumps(with_further_files(files, [report.metrics for report in reports])), flush=True)
     if values.confusion_matrix:
-        draw_confusion(reports[0].confusion, Path(values.confusion_matrix).expanduser())
+        draw_confusion(reports[0].confusion, values.confusion_matrix)
     if values.mistakes:
-        write_mistakes(reports[0].mistakes, files[0], Path(values.mistakes).expanduser())
+        write_mistakes(reports[0].mistakes, files[0], values.mistakes)

@@ -1,30 +1,40 @@
-"""What the commands do with a user's files: find them, read them, and name the line of a bad row."""
+"""What the commands do with a user's files: find them, read them, say what was read, and name the line of a bad row."""
 
 import contextlib
 import dataclasses
+import fnmatch
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from absl import flags, logging
 
+from bert_tf import storage
 from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.served import served_model
 from bert_tf.data.labelled import Labelled
-from bert_tf.errors import InputError, RowError
+from bert_tf.data.labels import discover_labels
+from bert_tf.errors import InputError, RowError, counted, listing, printable, quoted
+from bert_tf.readers.corpus import read_running_text
 from bert_tf.readers.glue import GLUE
-from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.layouts import DataFile
+from bert_tf.readers.reading import Reading
 from bert_tf.readers.sources import Example, Source
+from bert_tf.readers.spans import Span
+from bert_tf.readers.table import NoLabelsError
 from bert_tf.serving.addresses import is_address
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.loading import load
 from bert_tf.tasks.task import Task
 
+TRAIN, DEV, TEST = ("train*",), ("dev*", "val*"), ("test*",)
+
 
 class LabelledFile(NamedTuple):
     source: Source
     examples: list[Example]
+    named_labels: Sequence[str] = ()  # In order, where the file gives them one.
 
     @property
     def texts(self) -> list[Any]:
@@ -51,55 +61,115 @@ def load_model(values: flags.FlagValues) -> Any:
     return load(values.model, task, **settings)
 
 
-def sources(paths: Sequence[str], pattern: str, values: flags.FlagValues, task: Task | None = None) -> list[Source]:
-    """A folder stands for its files that match `pattern`, as GLUE's `dev_matched.tsv` and `dev_mismatched.tsv` do."""
-    options = typed_flags(values, [field.name for field in dataclasses.fields(Source)])
-    options.setdefault("document_context", getattr(task, "document_context", False))
-    files: list[Any] = []
-    for path in paths:
-        folder = Path(path).expanduser()
-        if not (found := sorted(folder.glob(pattern)) if folder.is_dir() else [path]):
-            raise InputError(f"{path} is a folder with no file named {pattern}")
-        files += found
-    return [Source(file, **options) for file in files]
+def sources(
+    paths: Sequence[str], patterns: Sequence[str], values: flags.FlagValues, task: Task | None = None
+) -> list[Source]:
+    """What the model's task settles, such as whether it reads pairs, need not be given as a flag."""
+    fields = [field.name for field in dataclasses.fields(Source)]
+    options = {name: getattr(task, name) for name in fields if hasattr(task, name)} | typed_flags(values, fields)
+    return [Source(file, **options) for path in paths for file in _files_for(path, patterns)]
 
 
-def one_source(path: str, pattern: str, values: flags.FlagValues, task: Task | None = None) -> Source:
-    first, *others = sources([path], pattern, values, task)
+def one_source(path: str, patterns: Sequence[str], values: flags.FlagValues, task: Task | None = None) -> Source:
+    first, *others = sources([path], patterns, values, task)
     if others:
-        raise InputError(f"{path} has several files named {pattern}, such as {Path(first.path).name}; give one")
+        raise InputError(f"{path} has several files to choose from, such as {Path(first.path).name}; give one")
+    first.check_exists()
     return first
 
 
-def read_labelled(source: Source, task_type: type[Task]) -> LabelledFile:
-    return _whole(source, list(read_examples(task_type.name, source, True)))
+def _files_for(path: str, patterns: Sequence[str]) -> list[str]:
+    """A folder stands for its files of the usual name, as GLUE's does for `dev_matched.tsv` and `dev_mismatched.tsv`.
+
+    One that has a folder of texts for each class, or nothing but `.txt` files, stands for itself.
+    """
+    if not storage.is_folder(path):
+        return [path]
+    names = [name for name in storage.names_in(path) if not name.startswith(".")]
+    folders = [name for name in names if storage.is_folder(storage.join(path, name))]
+    # A class may be called "training" or "devices".
+    is_split = [name in ("train", "dev", "val", "valid", "validation", "test") for name in folders]
+    choices = [name for name in names if name not in folders] + list(itertools.compress(folders, is_split))
+    for pattern in patterns:
+        if found := fnmatch.filter(choices, pattern):
+            return [storage.join(path, name) for name in found]
+    if (folders and not all(is_split)) or (names and not folders and all(name.endswith(".txt") for name in names)):
+        return [path]
+    raise InputError(f"{path} is a folder with no file named {patterns[0]}, and no folder of texts for each class")
+
+
+def read_labelled(file: Source | DataFile, task_type: type[Task]) -> LabelledFile:
+    file = file if isinstance(file, DataFile) else DataFile(file)
+    if not task_type.needs_labels:
+        reading = Reading(file.source, lambda: iter(read_running_text(file.source)), {"text": "all running text"})
+    else:
+        reading = file.read(task_type.name)
+    return LabelledFile(file.source, _read_whole(reading, task_type, reading), reading.labels)
+
+
+def read_unlabelled(source: Source, task_type: type[Task]) -> list[Any]:
+    """Texts to learn from or to measure on, so empty lines are left out."""
+    if not task_type.needs_labels:
+        return read_labelled(source, task_type).texts
+    reading = DataFile(source, labelled=False).read(task_type.name)
+    filled = (example for example in reading if any(map(str.strip, map(str, example.texts))))
+    return [example.texts for example in _read_whole(reading, task_type, filled)]
 
 
 def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], list[Any] | None]:
-    """The texts, and their checked labels if the file has a column of them."""
-    task, problem = model.task, None
-    if task.metrics and (source.suffix != ".txt" or task.name == "tag" or source.label_column):
-        try:  # The first row decides, so that a fault further down is reported as one.
-            first = list(itertools.islice(examples := iter(read_examples(task.name, source, True)), 1))
-            task.labelled_columns([example.texts for example in first])
-        except InputError as error:
+    """The texts, and their checked labels if the file has a column of them. Then every row needs its label."""
+    task, file = model.task, DataFile(source)
+    if task.metrics and task.needs_labels and (source.label_column or not file.is_plain_text()):
+        try:
+            _check_scorable(source, task)
+            labelled = read_labelled(file, type(task))
+        except NoLabelsError as error:
             if source.label_column:
                 raise
-            problem = error
+            logging.warning("The file is taken to have no labels: %s", error)
         else:
-            file = _whole(source, [*first, *examples])
-            file.checked_by(model)
-            return file.texts, file.labels
-    texts = [example.texts for example in read_examples(task.name, source, False)]
-    if problem:
-        logging.warning("The file is taken to have no labels: %s", problem)
-    return texts, None
+            labelled.checked_by(model)
+            return labelled.texts, labelled.labels
+    return read_unlabelled(source, type(task)), None
 
 
-def _whole(source: Source, examples: list[Example]) -> LabelledFile:
-    if not examples:
-        raise InputError(f"{source.path} is empty")
-    return LabelledFile(source, examples)
+def _check_scorable(source: Source, task: Task) -> None:
+    """An embedder is scored on pairs, so to it the labels of single texts are none."""
+    first = next(iter(DataFile(source, labelled=False).read(task.name)))
+    try:
+        task.labelled_columns([first.texts])
+    except InputError as error:
+        raise NoLabelsError(str(error)) from None
+
+
+def _read_whole(reading: Reading, task_type: type[Task], rows: Iterable[Example]) -> list[Example]:
+    if not (examples := list(rows)):
+        raise InputError(f"{reading.source.path} is empty")
+    found = counted(len(examples), "example")
+    if examples[0].label is not None and task_type.own_settings({"labels": ()}):
+        names = discover_labels(name for example in examples for name in label_names(example.label))
+        found += f" with {counted(len(names), 'label')}: {listing(names)}"
+    describe(reading, task_type.name, examples[0], f" {found}.")
+    return examples
+
+
+def label_names(label: str | list[str] | list[Span]) -> list[str]:
+    """Those in one example."""
+    return [label] if isinstance(label, str) else [each.type if isinstance(each, Span) else each for each in label]
+
+
+def describe(reading: Reading, task: str, first: Example, counts: str = "") -> None:
+    def shown(value: object) -> str:
+        if isinstance(value, list | tuple):
+            parts = listing(map(shown, value), 8)
+            return f"[{parts}]" if isinstance(value, list) else f"({parts})" if len(value) > 1 else parts
+        return quoted(value, 80) if isinstance(value, str) else f"{printable(value):.160}"
+
+    example = shown(first.texts) + ("" if first.label is None else f" -> {shown(first.label)}")
+    place = f"{reading.source.unit.title()} {first.line}"
+    logging.info(
+        '%s, for the task "%s":%s\n  %s\n  %s: %s', reading.source.path, task, counts, reading.summary(), place, example
+    )
 
 
 def with_further_files(files: Sequence[LabelledFile], metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -107,6 +177,11 @@ def with_further_files(files: Sequence[LabelledFile], metrics: Sequence[dict[str
     stems = [Path(file.source.path).stem for file in files]
     names = stems if len(set(stems)) == len(stems) else [str(file.source.path) for file in files]
     return metrics[0] | dict(zip(names[1:], metrics[1:], strict=True))
+
+
+def check_not_input(output: str, source: Source) -> None:
+    if Path(storage.join(output)).resolve() == Path(storage.join(source.path)).resolve():
+        raise InputError(f"{output} is the file to read, and would be overwritten")
 
 
 @contextlib.contextmanager

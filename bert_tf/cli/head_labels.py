@@ -5,15 +5,22 @@ import contextlib
 
 from absl import logging
 
-from bert_tf.cli.files import LabelledFile
+from bert_tf.cli.files import LabelledFile, label_names
 from bert_tf.data.labels import discover_labels, label_ids
-from bert_tf.errors import InputError, listing
+from bert_tf.errors import InputError, listing, quoted
 from bert_tf.readers.tags import OUTSIDE, is_prefixed, parse_tag, retag
 
 
 def head_labels(task: str, train: LabelledFile, stored: list[str]) -> list[str]:
-    rows = [[example.label] if task == "classify" else example.label for example in train.examples]
+    given, rows = list(train.source.labels), [label_names(example.label) for example in train.examples]
     found, path = discover_labels(label for row in rows for label in row), train.source.path
+    if task == "tag" and isinstance(train.examples[0].texts, str) and not any(map(is_prefixed, given)):
+        if not found:
+            raise InputError(f"{path}: no row has a span, so there is nothing to learn")
+        # The types of spans, which the head has as B- and I- tags.
+        return _tags([f"B-{kind}" for kind in given or found if kind != OUTSIDE], [] if given else stored, path)
+    if given:
+        return given
     if task == "tag":
         return _tags(found, stored, path)
     if len(found) < 2:
@@ -27,13 +34,14 @@ def head_labels(task: str, train: LabelledFile, stored: list[str]) -> list[str]:
     lines = [example.line for example, row in zip(train.examples, rows, strict=True) for _ in row]
     counts = collections.Counter(ids)
     if lone := [
-        f'"{found[index]}" (line {line})' for index, line in zip(ids, lines, strict=True) if counts[index] == 1
+        f"{quoted(found[index])} (line {line})" for index, line in zip(ids, lines, strict=True) if counts[index] == 1
     ]:
         logging.warning("%s: labels that occur only once may be typing mistakes: %s", path, listing(lone, 5))
+    labels = list(train.named_labels) or found
     with contextlib.suppress(InputError):
-        if sorted(label_ids(found, stored)) == list(range(len(stored))):
+        if sorted(label_ids(labels, stored)) == list(range(len(stored))):
             return stored
-    return found
+    return labels
 
 
 def _tags(found: list[str], stored: list[str], path: object) -> list[str]:

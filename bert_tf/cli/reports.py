@@ -1,15 +1,18 @@
 """Shows a report: a table of the classes, a picture of the confusions, a file of the mistakes."""
 
+import contextlib
 import csv
+import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bert_tf import storage
 from bert_tf.cli.files import LabelledFile
-from bert_tf.errors import InputError
-from bert_tf.storage import writing
+from bert_tf.errors import InputError, printable
 from bert_tf.tasks.reports import ClassScore, Confusion, Mistake
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
@@ -18,8 +21,16 @@ _MAX_DRAWN_LABELS = 100
 _MAX_CELL_CHARACTERS = 32_000  # What a spreadsheet holds.
 
 
+@contextlib.contextmanager
+def local_file(path: str) -> Iterator[Path]:
+    """Yield a file to write, which then replaces `path`. That may be a URL."""
+    folder, name = os.path.split(path)
+    with storage.published(folder or ".", last=name) as local:
+        yield local / name
+
+
 def class_table(classes: dict[str, ClassScore]) -> str:
-    names = [name if name.isprintable() else repr(name) for name in classes]
+    names = list(map(printable, classes))
     width = max(map(len, names))
     lines = [f"{'':{width}}  precision  recall     f1  support"]
     for name, score in zip(names, classes.values(), strict=True):
@@ -32,13 +43,16 @@ def check_picture(path: str) -> None:
         raise InputError(f"--confusion_matrix must end in one of: {', '.join(PICTURE_SUFFIXES)}")
 
 
-def draw_confusion(confusion: Confusion, path: Path) -> None:
+def draw_confusion(confusion: Confusion, path: str) -> None:
     """Shades are shares of the true label's rows. Of very many labels, the most confused are drawn."""
     from matplotlib.figure import Figure  # Late, as it takes a second to load.
 
     errors = confusion.counts.sum(0) + confusion.counts.sum(1) - 2 * confusion.counts.diagonal()
     drawn = np.sort(np.argsort(-errors, kind="stable")[:_MAX_DRAWN_LABELS])
-    counts, labels = confusion.counts[np.ix_(drawn, drawn)], [confusion.labels[index][:40] for index in drawn]
+    counts, labels = (
+        confusion.counts[np.ix_(drawn, drawn)],
+        [printable(confusion.labels[index][:40]) for index in drawn],
+    )
     shares = counts / np.maximum(confusion.counts.sum(1)[drawn, None], 1)
     side = 2.5 + len(labels) * (0.6 if len(labels) <= 12 else 0.25)
     axes = Figure((side, side)).add_subplot(xlabel="predicted", ylabel="true")
@@ -52,18 +66,18 @@ def draw_confusion(confusion: Confusion, path: Path) -> None:
         size = 10 if len(labels) <= 12 else 6
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=size)
     # A script that the font lacks is drawn as boxes, with a warning for each character. An SVG keeps it as text.
-    with writing(path) as staged, warnings.catch_warnings(action="ignore"):
+    with local_file(path) as staged, warnings.catch_warnings(action="ignore"):
         axes.figure.savefig(staged, bbox_inches="tight")  # type: ignore[union-attr]
 
 
-def write_mistakes(mistakes: list[Mistake], file: LabelledFile, path: Path) -> None:
+def write_mistakes(mistakes: list[Mistake], file: LabelledFile, path: str) -> None:
     # With a BOM, Excel reads the file as UTF-8.
-    with writing(path) as staged, Path(staged).open("w", encoding="utf-8-sig", errors="replace", newline="") as output:
+    with local_file(path) as staged, staged.open("w", encoding="utf-8-sig", errors="replace", newline="") as output:
         writer = csv.writer(output)
         writer.writerow(["line", "expected", "predicted", "severity", "text", "second_text"])
         for row, expected, predicted, severity in mistakes[:MAX_MISTAKES]:
             line, texts, *_ = file.examples[row]
-            texts = [" ".join(texts)] if isinstance(texts, list) else texts
+            texts = [" ".join(texts)] if isinstance(texts, list) else [texts] if isinstance(texts, str) else texts
             writer.writerow([line, *map(_cell, (expected, predicted, round(severity, 4), *texts, "")[:5])])
 
 

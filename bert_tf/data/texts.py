@@ -1,12 +1,14 @@
 """Texts as callers hold them (lists, pairs, NumPy, pandas), turned into named columns without TensorFlow."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from absl import logging
 
 from bert_tf.errors import InputError, RowError, listing
+from bert_tf.readers.column_names import LABEL, SCORE, key
 
 # Each column is an array of objects, one a row: bytes, or an array of bytes.
 Columns = dict[str, np.ndarray]
@@ -25,10 +27,14 @@ def text_columns(texts: Any, names: Sequence[str] = COLUMNS) -> Columns:
     """Accept one string, a sequence of strings or of pairs, a tuple of two columns, a dict or a DataFrame."""
     if isinstance(texts, Mapping) or names[0] in getattr(texts, "columns", ()):
         columns = named_columns(texts, names)
+        note_ignored(texts, names)
     elif isinstance(texts, tuple) and len(texts) == 2 and not isinstance(texts[0], str | bytes | tuple):
         columns = list(texts)
     elif isinstance(texts, list) and texts and isinstance(texts[0], Mapping):
         columns = list(zip(*(named_columns(row, names) for row in texts), strict=False))
+        note_ignored(texts[0], names)
+    elif labels := [name for name in getattr(texts, "columns", ()) if key(str(name)) in set().union(*LABEL, *SCORE)]:
+        raise InputError(f'the column "{labels[0]}" holds labels, not texts; pass it as the second argument')
     else:
         rows = np.atleast_1d(np.asarray(texts, dtype=object))
         if rows.ndim > 2 or (rows.ndim == 2 and rows.shape[1] not in (1, 2)):
@@ -43,7 +49,10 @@ def word_columns(x: Any) -> Columns:
         x = {name: [row.get(name) for row in x] for name in x[0]}
     if isinstance(x, Mapping) or hasattr(x, "columns"):
         name = next((name for name in ("words", "tokens") if name in x), None)
-        return {"words": string_lists(x[name], "words")} if name else text_columns(x, COLUMNS[:1])
+        if name is None:
+            return text_columns(x, COLUMNS[:1])
+        note_ignored(x, [name])
+        return {"words": string_lists(x[name], "words")}
     if isinstance(x, str | bytes) or not np.iterable(x):
         return text_columns(x, COLUMNS[:1])
     rows = list(x if isinstance(x, list | tuple) else np.asarray(x))
@@ -64,6 +73,7 @@ def choice_columns(x: Any) -> Columns:
     """Rows of `(context, choices)`, a tuple of the two columns, or a dict or a DataFrame with those names."""
     try:
         if isinstance(x, Mapping) or hasattr(x, "columns"):
+            note_ignored(x, ("context", "choices"))
             x = (x["context"], x["choices"])
         elif not isinstance(x, tuple) or (x and isinstance(x[0], tuple)):
             rows = [(row["context"], row["choices"]) if isinstance(row, Mapping) else row for row in x]
@@ -89,7 +99,7 @@ def strings(column: Any, name: str) -> np.ndarray:
     values = np.atleast_1d(np.asarray(column, dtype=object)).tolist()
     for row, value in enumerate(values):
         if isinstance(value, str):
-            values[row] = _encode(value)
+            values[row] = encode(value)
         elif not isinstance(value, bytes):
             raise RowError(row, f"{name} must be a string, not {value!r:.60}")
     return objects(values)
@@ -154,7 +164,13 @@ def named_columns(texts: Any, names: Sequence[str]) -> list[Any]:
     return [texts[name] for name in names if name in texts]
 
 
-def _encode(text: str) -> bytes:
+def note_ignored(texts: Iterable[object], names: Sequence[str]) -> None:
+    """`texts` is a dict or a DataFrame."""
+    if others := [name for name in texts if name not in names]:
+        logging.warning("Only the columns %s are read as input. Ignored: %s.", listing(names), listing(others))
+
+
+def encode(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:  # Half of a surrogate pair. It must stay one character, or later offsets would shift.

@@ -43,9 +43,12 @@ def distill(
     model = student_for(teacher, student)
     if unlabelled is not None and options.get("validation_split"):
         raise InputError("validation_split would hold out the teacher's own answers; give validation_data")
-    parts = [_taught(teacher, rows) for rows in (x if y is None else None, unlabelled) if rows is not None]
-    if y is not None:
-        parts.insert(0, (teacher.labelled(x, y).held().columns, list(y)) if parts else (x, y))
+    parts = (
+        [] if y is None else [(teacher.labelled(x, y).held().columns, list(y)) if unlabelled is not None else (x, y)]
+    )
+    for rows in (x if y is None else None, unlabelled):
+        if rows is not None:
+            parts.append(_taught(teacher, rows, like=parts[0][0] if parts else None))
     if len(parts) > 1:
         if parts[0][0].keys() != parts[1][0].keys():
             raise InputError("one of the labelled and the unlabelled data has pairs of texts, and the other has not")
@@ -66,11 +69,13 @@ def check_teacher(teacher: TaskModel) -> None:
         )
 
 
-def _taught(teacher: TaskModel, x: Any) -> tuple[Columns, list[Any]]:
-    """Rows without labels get the teacher's answers as theirs."""
+def _taught(teacher: TaskModel, x: Any, like: Columns | None) -> tuple[Columns, list[Any]]:
+    """Rows without labels get the teacher's answers as theirs. A tagger's become words or raw texts, `like` the others."""
     task, columns = teacher.task, teacher.task.columns(x)
-    if task.name == "tag" and "text" in columns:
+    if like and "words" in like and "text" in columns:
         columns = task.columns([text.decode(errors="replace").split() for text in columns["text"]])
+    elif like and "text" in like and "words" in columns:
+        columns = task.columns([b" ".join(words) for words in columns["words"]])
     logging.info("The teacher labels %d examples.", row_count(columns))
     rows = row_progress(columns, teacher.predict_rows(columns))
     if task.name == "qa":
@@ -78,4 +83,4 @@ def _taught(teacher: TaskModel, x: Any) -> tuple[Columns, list[Any]]:
             {"text": row["answer"], "answer_start": row["start"]} if row["answer"] else None for row in rows
         ]
     output = {"classify": "label", "multi_label": "labels", "regress": "score", "tag": "tags"}[task.name]
-    return columns, [row[output] for row in rows]
+    return columns, [row.get(output, row) for row in rows]  # On raw text, a tagger's row is its spans.

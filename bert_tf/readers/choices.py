@@ -1,46 +1,86 @@
 """Multiple-choice tables: SWAG's columns `ending0` to `ending3`, or a list of choices in one cell."""
 
-from collections.abc import Iterator
-
 from bert_tf.errors import InputError
 from bert_tf.readers import column_names
-from bert_tf.readers.cells import label_name, parse_label, parse_list
-from bert_tf.readers.examples import parsed
-from bert_tf.readers.sources import Example, Row, Source
+from bert_tf.readers.cells import (
+    Cell,
+    MissingLabelError,
+    as_text,
+    is_missing,
+    label_name,
+    parse_list,
+    parse_nested,
+    spelt,
+)
+from bert_tf.readers.reading import Reading, read_table
+from bert_tf.readers.sources import Row
 from bert_tf.readers.table import Table
+from bert_tf.readers.text_columns import check_none_is_left, is_running_text
 
 
-def is_choice_table(table: Table) -> bool:
-    return table.has(column_names.CHOICES) or len(_numbered_columns(table)) > 1
+def holds_choices(table: Table) -> bool:
+    """Annotation tools also have columns such as `options`, for the labels that they offered."""
+    if len(_numbered_columns(table)) > 1:
+        return True
+    if not table.has(column_names.CHOICES) or "accept" in table.keys:
+        return False
+    first = parse_nested(table.values[table.require("text_pair_column", column_names.CHOICES, "choices")][0])
+    return first is not None and "choices" not in first
 
 
-def read_choices(source: Source, labelled: bool = True) -> Iterator[Example]:
-    table = Table(source, labelled)
+def read_choices(table: Table) -> Reading:
+    source = table.source
     contexts = [table.require("text_column", column_names.CHOICE_CONTEXT, "context")]
     if source.text_column is None and table.keys[contexts[0]] != "question" and "question" in table.keys:
         contexts.append(table.keys.index("question"))  # A passage, and a question on it.
     numbered = _numbered_columns(table)
     listed = None if len(numbered) > 1 else table.require("text_pair_column", column_names.CHOICES, "choices")
-    label = table.require("label_column", column_names.CHOICE_LABEL, "right choice") if labelled else None
+    label = table.require("label_column", column_names.CHOICE_LABEL, "right choice") if table.labelled else None
+    if source.text_column is None:
+        _check_no_context_is_left(table, contexts, [*numbered, listed])
     # Under choice1 and choice2, some data sets count from 0 and others from 1. Only the values can tell.
     from_one = False
     if label is not None and listed is None and table.keys[numbered[0]].endswith("1"):
-        seen = set(map(label_name, table.values[label]))
+        seen = set(map(label_name, table.distinct(label))) - {"", "-1"}
         from_one = str(len(numbered)) in seen
-        if not from_one and "0" not in seen and all(map(str.isdecimal, seen)):
+        if seen and not from_one and "0" not in seen and all(map(str.isdecimal, seen)):
             raise InputError(f"{source.path}: the labels may count from 0 or from 1; write them as letters A, B, C")
 
-    def parse(row: Row) -> Example:
+    def texts(cells: list[Cell]) -> tuple[str, list[str]]:
         if listed is None:
-            choices = Row(row.line, list(map(row.cell, numbered))).trimmed().cells
+            choices = [cells[at] for at in numbered]
+            choices = choices[: Row(0, choices).width]
         else:
-            choices = list(map(str, parse_list(row.cell(listed), "choices")))
-        answer = None if label is None else label_name(parse_label(row.cell(label)))
-        if from_one and answer and answer.isdecimal():
-            answer = str(int(answer) - 1)
-        return Example(row.line, (" ".join(map(row.cell, contexts)), choices), answer)
+            nested = parse_nested(cells[listed])
+            choices = parse_list(nested.get("text") if isinstance(nested, dict) else cells[listed], "choices")
+        spelt_out = [as_text(choice.get("text", choice) if isinstance(choice, dict) else choice) for choice in choices]
+        return " ".join(as_text(cells[at]) for at in contexts), spelt_out
 
-    return parsed(table, parse)
+    def answer(cells: list[Cell]) -> str:
+        name = label_name(spelt(cells[label or 0]))
+        if is_missing(name) or (name in ("-1", "NA") and name not in texts(cells)[1]):
+            raise MissingLabelError(name)
+        return str(int(name) - 1) if from_one and name.isdecimal() else name
+
+    columns = dict(zip(("context", "question"), contexts, strict=False))
+    choices = {"choices": listed} if listed is not None else {f"choice {n}": at for n, at in enumerate(numbered)}
+    return read_table(table, {**columns, **choices, "right choice": label}, texts, answer)
+
+
+def _check_no_context_is_left(table: Table, contexts: list[int], choices: list[int | None]) -> None:
+    """SWAG and HellaSwag repeat the parts of their context in columns of their own."""
+    whole = [" ".join(parts).casefold() for parts in zip(*(table.values[at] for at in contexts), strict=True)]
+    answers = set[str]().union(*column_names.CHOICE_LABEL)
+    others = [
+        at
+        for at in table.unused(*contexts, *choices)
+        if table.keys[at] not in answers
+        and "label" not in table.keys[at]
+        and is_running_text(table.values[at])
+        and sum(part.casefold() in row for part, row in zip(table.values[at], whole, strict=True)) < len(whole) / 2
+    ]
+    if len(contexts) == 1:
+        check_none_is_left(table, contexts, others, may_be_pairs=False)
 
 
 def _numbered_columns(table: Table) -> list[int]:

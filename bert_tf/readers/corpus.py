@@ -15,17 +15,15 @@ from bert_tf import storage
 from bert_tf.errors import InputError, listing
 from bert_tf.readers.archives import unpacked
 from bert_tf.readers.corpus_files import CorpusFile, Kind, find_files, held_out, is_aside, kind_of, would_find
-from bert_tf.readers.examples import read_texts
-from bert_tf.readers.markup import html_paragraphs, markdown_paragraphs
-from bert_tf.readers.records import READERS
+from bert_tf.readers.layouts import NoTextError, holds_table, read_texts
+from bert_tf.readers.markup import declared_encoding, html_paragraphs, markdown_paragraphs
 from bert_tf.readers.sources import SAMPLE_ROWS, Example, Source
 
 _WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
-_JSON_OBJECT = re.compile(r'\s*\{\s*"')
 _LINE_CHARACTERS = 2**16
 _number = operator.itemgetter(0)
 _DEEPEST_ARCHIVE = 3
-_NAMED_FILES, _DESCRIBED_TABLES = 20, 5
+_NAMED_FILES = 20
 
 Paths = str | Path | Sequence[str | Path]
 Numbered = Iterator[tuple[int, str]]  # Paragraphs, each with a number that changes from one document to the next.
@@ -102,6 +100,7 @@ class _Reader:
 
     def __init__(self, corpus: RawCorpus, is_quiet: bool) -> None:
         self._corpus, self._is_quiet, self._tables = corpus, is_quiet, 0
+        self._summaries: set[str] = set()  # A thousand tables with the same columns are described once.
 
     def paragraphs(self) -> Numbered:
         files = [file for file in self._corpus.files if file.kind.is_read]
@@ -117,25 +116,40 @@ class _Reader:
                         self._log(logging.INFO, f"The text starts: {text[:200]!r}")
                         names = ""
                     yield document, text
+        if self._corpus.text_column and not self._tables:
+            self._log(logging.WARNING, f"{listing(self._corpus.paths, 3)} has no table for --text_column to apply to.")
         self._log(logging.INFO, f"Read {_counted(document + 1, 'document')}.")
 
     def _of_file(self, file: CorpusFile, name: str, depth: int) -> Numbered:
         """`name` is what the user knows the file by, which for an archive's member is not its path."""
         if file.kind in (Kind.TAR, Kind.ZIP):
             return self._of_archive(file, name, depth + 1)
-        source = _with_encoding(Source(file.path, self._corpus.encoding, text_column=self._corpus.text_column))
+        source = Source(file.path, self._corpus.encoding)
         if file.kind is Kind.HTML:
-            return _in_pieces(0, html_paragraphs(source.text_file().lines(_LINE_CHARACTERS)))
+            page = dataclasses.replace(source, encoding=source.encoding or declared_encoding(file.path)).text_file()
+            return _in_pieces(0, html_paragraphs(page.lines(_LINE_CHARACTERS)))
         if file.kind is Kind.MARKDOWN:
             return _in_pieces(0, markdown_paragraphs(source.text_file()))
-        if table := _as_table(source):
+        source, column = _with_encoding(source), self._corpus.text_column
+        table = dataclasses.replace(source, text_column=column)
+        if holds_table(source) or (column and self._corpus.paths == [name] and _may_have_column(source, column)):
             return self._of_table(table, name)
         return ((number, example.texts[0]) for number, example in read_paragraphs(source, _LINE_CHARACTERS))
 
     def _of_table(self, source: Source, name: str) -> Numbered:
-        for row, example in enumerate(read_texts(source)):
-            # JSON can spell half of a surrogate pair, which is no character.
-            yield from _in_pieces(row, "\n".join(example.texts).encode(errors="ignore").decode().splitlines())
+        self._tables += 1
+        try:
+            reading = read_texts(source)
+            if (summary := reading.summary()) not in self._summaries and len(self._summaries) < _NAMED_FILES:
+                self._summaries.add(summary)
+                self._log(logging.INFO, f"{_shown(name)}: {summary}")
+            for row, example in enumerate(reading):
+                # JSON can spell half of a surrogate pair, which is no character.
+                yield from _in_pieces(row, "\n".join(example.texts).encode(errors="ignore").decode().splitlines())
+        except NoTextError:
+            if name in self._corpus.paths:
+                raise
+            self._log(logging.WARNING, *_passed_over([CorpusFile(name, Kind.NO_TEXT)]))
 
     def _of_archive(self, archive: CorpusFile, name: str, depth: int) -> Numbered:
         if depth > _DEEPEST_ARCHIVE:
@@ -183,8 +197,8 @@ def _in_pieces(number: int, lines: Iterable[str]) -> Numbered:
 
 def read_running_text(source: Source) -> Iterator[Example]:
     """The texts of a table, or the lines of any other file."""
-    if table := _as_table(source := _with_encoding(source)):
-        return read_texts(table)
+    if holds_table(source := _with_encoding(source)):
+        return iter(read_texts(source))
     return (paragraph for _, paragraph in read_paragraphs(source))
 
 
@@ -214,15 +228,14 @@ def read_paragraphs(source: Source, longest: int = -1) -> Iterator[tuple[int, Ex
 
 def _with_encoding(source: Source) -> Source:
     """Finding it may read the whole file, so that is done once."""
-    return source if source.suffix in READERS else dataclasses.replace(source, encoding=source.text_file().encoding)
-
-
-def _as_table(source: Source) -> Source | None:
-    if source.suffix in (*READERS, ".csv", ".tsv"):
+    if source.suffix in (".parquet", ".xlsx"):
         return source
-    if _JSON_OBJECT.match(_first_line(source.text_file().lines(_LINE_CHARACTERS))):  # As `WikiExtractor --json` writes.
-        return dataclasses.replace(source, format=".jsonl")
-    return source if source.text_column else None
+    return dataclasses.replace(source, encoding=source.text_file().encoding)
+
+
+def _may_have_column(source: Source, column: str) -> bool:
+    """The flag serves dev too, and either corpus may be prose."""
+    return column.isdecimal() or column.lower() in _first_line(source.text_file().lines(_LINE_CHARACTERS)).lower()
 
 
 def _first_line(lines: Iterable[str]) -> str:

@@ -1,133 +1,157 @@
-"""Tables of texts, or pairs of texts, with a label, a number or several labels for each."""
+"""Tables of texts, or pairs of texts, with a class, a number or several labels for each."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Sequence
 
-from absl import logging
-
-from bert_tf.errors import InputError, listing
+from bert_tf.errors import InputError, quoted
 from bert_tf.readers import column_names
-from bert_tf.readers.cells import label_name, parse_label, parse_label_list, parse_number
-from bert_tf.readers.sources import Example, Row, Source
-from bert_tf.readers.table import Table, is_numeric, repeats
+from bert_tf.readers.cells import (
+    Cell,
+    MissingLabelError,
+    as_text,
+    is_numeric,
+    label_name,
+    parse_nested,
+    parse_number,
+    spelt,
+)
+from bert_tf.readers.label_columns import LabelColumn
+from bert_tf.readers.reading import Parse, Reading, read_table, verdict_column
+from bert_tf.readers.table import NoTextError, Table
+from bert_tf.readers.text_columns import find_columns, is_running_text, refuse_numbers
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True, "": False}
-_SHOWN_LINES = 5
+# Up to this many distinct fractions, such as half stars, are taken for classes.
+_MAX_FRACTIONAL_CLASSES = 20
 
 
-def read_classes(source: Source, labelled: bool = True) -> Iterator[Example]:
-    """Stream every row, in order, with its label. What is skipped or mended on the way is logged."""
-    return _read(Table(source, labelled), column_names.LABEL if labelled else None, parse_label)
-
-
-def read_texts(source: Source) -> Iterator[Example]:
-    """The running text of each row of a table, for a corpus."""
-    return read_classes(source, labelled=False)
-
-
-def read_scores(source: Source, labelled: bool = True) -> Iterator[Example]:
-    return _read(Table(source, labelled), column_names.SCORE if labelled else None, parse_number)
-
-
-def read_label_lists(source: Source, labelled: bool = True) -> Iterator[Example]:
-    """A row's labels are in one cell, or each label has a column of zeros and ones."""
-    table = Table(source, labelled)
-    flags = [
-        index for index in table.unused() if table.titles[index] and set(map(_flag, table.values[index])) <= {0, 1}
-    ]
-    if not labelled or len(flags) < 2 or table.find("label_column", column_names.LABEL_LIST) is not None:
-        return _read(table, column_names.LABEL_LIST if labelled else None, parse_label_list)
-
-    def labels(row: Row) -> list[str]:
-        if unclear := [index for index in flags if _flag(row.cell(index)) is None]:
-            raise InputError(f'"{table.titles[unclear[0]]}" must be 0 or 1, not "{row.cell(unclear[0])}"')
-        return [table.titles[index] for index in flags if _flag(row.cell(index))]
-
-    texts = _named_texts(table)
-    if texts[0] is None:
-        texts = (_only(table, table.unused(*flags), "text"), *texts[1:])
-    return _examples(table, texts, labels)
-
-
-def parsed(table: Table, parse: Callable[[Row], Example], last_is_text: bool = False) -> Iterator[Example]:
-    """Apply `parse` to each row, adding the file and line to what it refuses, and note the rows with an empty text."""
-    count, blank, lines = 0, 0, list[int]()
-    for row in table.rows(last_is_text):
-        try:
-            example = parse(row)
-        except InputError as error:
-            raise InputError(f"{table.source.place(row.line)}: {error}") from None
-        count, blank = count + 1, blank + (isinstance(example.texts, tuple) and not all(example.texts))
-        if len(lines) < min(blank, _SHOWN_LINES):
-            lines.append(row.line)
-        yield example
-    if blank == count:
-        raise InputError(f"{table.source.path}: the text is empty in every row; check --text_column")
-    if blank:
-        logging.warning(
-            "%s: %d rows have an empty text, and are kept: line %s.", table.source.path, blank, listing(lines)
-        )
-
-
-def _read(table: Table, names: Sequence[set[str]] | None, parse: Callable[[str], Any]) -> Iterator[Example]:
-    texts, label = _find_columns(table, names)
-    return _examples(table, texts, lambda row: None if label is None else parse(row.cell(label)))
-
-
-def _examples(table: Table, texts: Sequence[Any], label: Callable[[Row], Any]) -> Iterator[Example]:
-    def parse(row: Row) -> Example:
-        example = Example(row.line, tuple(map(row.cell, texts)), label(row))
-        if isinstance(example.label, float) and not any(example.texts):
-            raise InputError("there is a number but no text; if the row is a total, delete it")
-        return example
-
-    return parsed(table, parse, last_is_text=tuple(texts) == (table.width - 1,))
-
-
-def _find_columns(table: Table, label_names: Sequence[set[str]] | None) -> tuple[tuple[int, ...], int | None]:
-    """Without a telling name, a column is taken only when no other could be meant."""
-    text, *text_pair = _named_texts(table)
-    label = None if label_names is None else table.find("label_column", label_names)
-    if _is_cola(table):
-        text, label = 3 if text is None else text, 1 if label is None and label_names else label
-    if text is None:
-        others = sorted(table.unused(*text_pair, label), key=lambda index: sum(map(len, table.values[index])))
-        # Of two columns, the shorter may be a label: one that every row has, and that comes again or is a number.
-        if len(others) == 2 and label is None:
-            values = table.values[others[0]]
-            is_label = repeats(values) or (label_names is column_names.SCORE and all(map(is_numeric, values)))
-            if is_label and (label_names or all(len(row.cells) == table.width for row in table.sample)):
-                del others[0]
-        text = _only(table, others, "text")
-    texts = (text, *(index for index in text_pair if index is not None))
-    if label_names and label is None:
-        label = _only(table, table.unused(*texts), "label")
-    if len({*texts, label}) <= len(texts):
-        raise table.unclear("one column cannot serve twice", "text_column")
-    return texts, label
-
-
-def _named_texts(table: Table) -> tuple[int | None, ...]:
-    pair = next((names for names in column_names.PAIRS if set(names) <= set(table.keys)), None)
-    if pair and table.source.text_column is None:
-        text, text_pair = table.find("text_column", [{pair[0]}]), table.find("text_pair_column", [{pair[1]}])
-    else:
-        text, text_pair = table.find("text_column", column_names.TEXT), table.find("text_pair_column", [])
-    return (text,) if text_pair is None else (text, text_pair)
-
-
-def _only(table: Table, candidates: list[int], role: str) -> int:
-    if len(candidates) != 1:
-        raise table.unclear(f"it is not clear which column holds the {role}", f"{role}_column")
-    return candidates[0]
-
-
-def _is_cola(table: Table) -> bool:
-    """GLUE's one file without a header: source, label, the author's mark (such as "*"), sentence."""
-    if table.header or table.width != 4:
+def holds_scores(table: Table) -> bool:
+    if (label := _likely_label(table)) is None:
         return False
-    return set(table.values[1]) <= {"0", "1"} and not any(map(str.isalnum, "".join(table.values[2])))
+    fractions = {value for value in map(label_name, table.values[label]) if is_numeric(value) and not value.isdecimal()}
+    return bool(fractions) if table.keys[label] in column_names.SCORE[0] else len(fractions) > _MAX_FRACTIONAL_CLASSES
 
 
-def _flag(cell: str) -> bool | None:
-    return _FLAGS.get(label_name(cell).lower())
+def holds_label_lists(table: Table) -> bool:
+    if (label := _likely_label(table)) is None or table.keys[label] in column_names.SCORE[0]:
+        return False
+    return LabelColumn(table, label).has_several()
+
+
+def read_classes(table: Table) -> Reading:
+    verdict = verdict_column(table) if table.has(column_names.LABEL) else None
+    texts, label = find_columns(table, column_names.LABEL, [] if verdict is None else [verdict])
+    if label is None:
+        return _read(table, texts, {}, len)
+    column = LabelColumn(table, label)
+    if verdict is not None and "reject" in table.values[verdict] and len(table.distinct(label)) == 1:
+        return _read_verdicts(table, texts, label, verdict)
+    reading = _read(table, texts, {"label": label}, lambda cells: column.one(cells[label]))
+    return dataclasses.replace(reading, labels=column.names)
+
+
+def read_scores(table: Table) -> Reading:
+    texts, label = find_columns(table, column_names.SCORE)
+    return _read(table, texts, {"score": label}, lambda cells: parse_number(cells[label or 0]))
+
+
+def read_label_lists(table: Table) -> Reading:
+    """A row's labels are in one cell, or each label has a column of zeros and ones."""
+    flags = [at for at in table.unused() if table.titles[at] and {*map(_flag, table.values[at])} - {-1} <= {0, 1}]
+    named = table.find("label_column", column_names.LABEL_LIST)
+    if table.labelled and len(flags) > 1 and (named is None or (named in flags and not table.source.label_column)):
+        return _read_flags(table, flags)
+    texts, label = find_columns(table, column_names.LABEL_LIST)
+    if label is None:
+        return _read(table, texts, {}, len)
+    column = LabelColumn(table, label)
+    reading = _read(table, texts, {"labels": label}, lambda cells: column.several(cells[label]))
+    return dataclasses.replace(reading, labels=column.names)
+
+
+def read_all_text(table: Table) -> Reading:
+    """For a corpus: every column of running text. A list holds a text's paragraphs, or its words."""
+    columns = [at for flag in ("text_column", "text_pair_column") if (at := table.find(flag, ())) is not None]
+    if not columns:
+        names = column_names.TEXT[0].union(*column_names.PAIRS)
+        texts = {at: [_joined(parse_nested(value) or value) for value in table.values[at]] for at in table.unused()}
+        columns = [at for at in texts if is_running_text(texts[at]) or (table.keys[at] in names and any(texts[at]))]
+        stems = [table.keys[at] for at in columns if table.keys[at] in names]
+        columns = [at for at in columns if not any(table.keys[at].startswith(f"{stem}parse") for stem in stems)]
+        try:
+            columns = columns or list(find_columns(table, ())[0])
+            refuse_numbers(table, columns[0])
+        except InputError as error:
+            raise NoTextError(str(error)) from None
+    roles = {f"text {number}" if number > 1 else "text": at for number, at in enumerate(columns, 1)}
+
+    def texts_of(cells: list[Cell]) -> tuple[str, ...]:
+        return tuple(filter(None, (_joined(parse_nested(cells[at]) or cells[at]) for at in columns))) or ("",)
+
+    return read_table(table, dict(roles), texts_of, len, last_is_text=columns[-1] == table.width - 1)
+
+
+def _joined(cell: Cell) -> str:
+    if isinstance(cell, dict):
+        cell = [value for name, value in cell.items() if name in ("text", "content", "value")]
+    if not isinstance(cell, list):
+        return as_text(cell)
+    parts = [_joined(part) for part in cell if isinstance(part, str | list | dict)]
+    return ("\n" if any(" " in part or len(part) > 20 for part in parts) else " ").join(parts)
+
+
+def _read(
+    table: Table, texts: Sequence[int], labels: dict[str, int | None], label: Parse, verdicts: bool = True
+) -> Reading:
+    first, last = texts[0], texts[-1]
+
+    def single(cells: list[Cell]) -> tuple[str]:
+        return (text if type(text := cells[first]) is str else as_text(text),)
+
+    def pair(cells: list[Cell]) -> tuple[str, str]:
+        return as_text(cells[first]), as_text(cells[last])
+
+    columns = {**dict(zip(("text", "second text"), texts, strict=False)), **labels}
+    return read_table(table, columns, pair if len(texts) > 1 else single, label, texts == (table.width - 1,), verdicts)
+
+
+def _read_flags(table: Table, flags: list[int]) -> Reading:
+    names = [table.titles[at] for at in flags]
+    if len(parents := {name.rpartition(".")[0] for name in names}) == 1 and "" not in parents:
+        names = [name.rpartition(".")[2] for name in names]  # The keys of one object.
+
+    def labels(cells: list[Cell]) -> list[str]:
+        found = [_flag(spelt(cells[at])) for at in flags]
+        if None in found:
+            at = flags[found.index(None)]
+            raise InputError(f"{table.name(at)} must be 0 or 1, not {quoted(spelt(cells[at]))}")
+        if -1 in found:
+            raise MissingLabelError("-1")
+        return list(itertools.compress(names, found))
+
+    texts, _ = find_columns(table, (), flags)
+    return _read(table, texts, {f"label {number}": at for number, at in enumerate(flags, 1)}, labels)
+
+
+def _read_verdicts(table: Table, texts: Sequence[int], label: int, verdict: int) -> Reading:
+    """Where every row was asked about one label, a rejection is the other class."""
+    name = table.values[label][0]
+
+    def answer(cells: list[Cell]) -> str:
+        if (said := spelt(cells[verdict])) not in ("accept", "reject"):
+            raise MissingLabelError(said)
+        return name if said == "accept" else f"not {name}"
+
+    return _read(table, texts, {"label": label, "whether it holds": verdict}, answer, verdicts=False)
+
+
+def _likely_label(table: Table) -> int | None:
+    if (named := table.find("label_column", column_names.ANY_LABEL)) is not None:
+        return named
+    short = [at for at in table.unused() if not is_running_text(table.values[at])]
+    return next(reversed([at for at in short if table.keys[at] not in column_names.TEXT[0]]), None)
+
+
+def _flag(cell: str) -> int | None:
+    return -1 if cell == "-1" else _FLAGS.get(label_name(cell).lower())

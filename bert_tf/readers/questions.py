@@ -7,9 +7,8 @@ import numpy as np
 
 from bert_tf.errors import InputError
 from bert_tf.readers import column_names
-from bert_tf.readers.cells import parse_nested, parse_number
-from bert_tf.readers.examples import parsed
-from bert_tf.readers.sources import Example, Row, Source
+from bert_tf.readers.cells import Cell, as_text, is_blank, parse_nested, parse_number, spelt
+from bert_tf.readers.reading import Reading, read_table
 from bert_tf.readers.table import Table
 
 # A stated start may be this far off, as when a file's line ends were converted. Further off, it means another text.
@@ -22,30 +21,36 @@ class Gold(NamedTuple):
     end: int
 
 
-def is_question_table(table: Table) -> bool:
-    return table.has(column_names.QUESTION[:1]) and table.has([{"context", "passage", "paragraph"}])
+def holds_questions(table: Table) -> bool:
+    """Where the answers are yes and no, or another column has labels, it is a table of pairs."""
+    has_texts = table.has(column_names.QUESTION[:1]) and table.has(({"context", "passage", "paragraph"},))
+    if not has_texts or not table.has(column_names.ANSWER) or table.has(({"label"},)):
+        return False
+    answers = table.values[table.require("label_column", column_names.ANSWER, "answer")]
+    return not {answer.lower() for answer in answers} <= {"true", "false", "yes", "no", "maybe", "0", "1"}
 
 
-def read_questions(source: Source, labelled: bool = True) -> Iterator[Example]:
-    table = Table(source, labelled)
+def read_questions(table: Table) -> Reading:
     question = table.require("text_column", column_names.QUESTION, "question")
     context = table.require("text_pair_column", column_names.CONTEXT, "context")
-    answer = table.require("label_column", column_names.ANSWER, "answer") if labelled else None
-    start, identifier = table.find("answer_start", column_names.ANSWER_START), table.find("id", [{"id"}])
+    answer = table.require("label_column", column_names.ANSWER, "answer") if table.labelled else None
+    start = table.find("answer_start", column_names.ANSWER_START) if table.labelled else None
     if answer is not None and not any(table.values[answer]):
-        raise table.unclear("no row has an answer", "label_column")
+        raise table.unclear("no row has an answer", "label_column", is_absent=True)
 
-    def parse(row: Row) -> Example:
-        label: Any = None if answer is None else row.cell(answer)
-        if label and isinstance(nested := parse_nested(label), list | dict) and not _is_citation(nested):
-            label = nested
-        elif label and start is not None and row.cell(start):
-            label = {"text": label, "answer_start": parse_number(row.cell(start))}
-        # The context keeps its outer spaces, since offsets count them.
-        texts = (row.cell(question), "".join(row.cells[context : context + 1]))
-        return Example(row.line, texts, label, "" if identifier is None else row.cell(identifier))
+    def texts(cells: list[Cell]) -> tuple[str, str]:
+        return as_text(cells[question]), as_text(cells[context])
 
-    return parsed(table, parse)
+    def label(cells: list[Cell]) -> Cell:
+        assert answer is not None
+        if (nested := parse_nested(cells[answer])) is not None and not _is_citation(nested):
+            return nested
+        if (text := spelt(cells[answer])) and start is not None and not is_blank(cells[start]):
+            return {"text": text, "answer_start": parse_number(cells[start])}
+        return text
+
+    columns = {"question": question, "context": context, "answer": answer, "its start": start}
+    return read_table(table, columns, texts, label)
 
 
 def find_gold(context: str, answers: Any) -> Gold:
@@ -61,7 +66,7 @@ def find_gold(context: str, answers: Any) -> Gold:
     if not (given := [answer for answer in given if answer["text"].strip()]):
         return Gold([], -1, -1)
 
-    text, stated = given[0]["text"].strip(), given[0].get("answer_start")
+    text, stated = given[0]["text"].strip(), given[0].get("answer_start", given[0].get("start"))
     stated = parse_number(stated) if isinstance(stated, str) else stated
     places = list(_occurrences(context, text))
     if stated is None:

@@ -1,12 +1,17 @@
-"""Tagging schemes: IOB1, BIO, BIOES and BILOU, and plain tags such as parts of speech."""
+"""Tagging schemes: IOB1, BIO, BIOES, BILOU and BMES, and plain tags such as parts of speech."""
 
 import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from bert_tf.errors import InputError, quoted
+
 OUTSIDE = "O"
-_PREFIXED = re.compile(r"([BIESLU])[-_](.+)|([BI])", re.IGNORECASE)
+_PREFIXED = re.compile(r"([BIESLUM])[-_](.+)|([BI])", re.IGNORECASE)
+_ANY_PREFIX = re.compile(r"[A-Za-z][-_].+|.+[-_][BI]")
+_SYNONYMS = {"L": "E", "U": "S", "M": "I"}
+_UNTYPED = {"B": "B", "S": "B", "U": "B", "I": "I", "M": "I", "E": "I", "L": "I", OUTSIDE: OUTSIDE}
 
 
 class Tag(NamedTuple):
@@ -32,7 +37,7 @@ class Entity(NamedTuple):
 def parse_tag(name: str) -> Tag:
     if match := _PREFIXED.fullmatch(name):
         prefix = (match[1] or match[3]).upper()
-        return Tag({"L": "E", "U": "S"}.get(prefix, prefix), match[2] or "")
+        return Tag(_SYNONYMS.get(prefix, prefix), match[2] or "")
     return Tag("O", "") if name.upper() == OUTSIDE else Tag("S", name)
 
 
@@ -64,3 +69,30 @@ def retag(tags: Sequence[str], labels: Collection[str] | None = None) -> list[st
             in_bio = ("B" if word == first else "I") + (kind and f"-{kind}")
             rewritten[word] = next(filter(None, (known.get((prefix, kind.casefold())) for prefix in prefixes)), in_bio)
     return rewritten
+
+
+def looks_prefixed(name: str) -> bool:
+    """Whether it marks a place in an entity, in a scheme that we know or in another."""
+    return is_prefixed(name) or bool(_ANY_PREFIX.fullmatch(name))
+
+
+class Scheme:
+    """Rewrites a file's tags in BIO. Its first tags tell whether they mark entities or are plain."""
+
+    def __init__(self, sample: Collection[str]) -> None:
+        self._types = {parse_tag(name).type for name in sample if is_prefixed(name)}
+        self._marks_entities = OUTSIDE in sample or all(map(looks_prefixed, sample))
+        self._is_untyped = "B" in sample and _UNTYPED.keys() >= set(sample)  # As in word segmentation.
+        self._checked = set[str]()
+
+    def in_bio(self, tags: list[str]) -> list[str]:
+        if not self._checked.issuperset(tags):
+            for name in tags:
+                is_strange = _ANY_PREFIX.fullmatch(name) or name.partition("-")[2] in self._types - {""}
+                if is_strange and self._marks_entities and not is_prefixed(name):
+                    raise InputError(
+                        f"the tag {quoted(name)} has no prefix that is known. Entities are tagged with B-, I-, M-, E-,"
+                        " L-, S- or U- before their type, as in B-PER"
+                    )
+            self._checked.update(tags)
+        return retag([_UNTYPED.get(name, name) for name in tags] if self._is_untyped else tags)

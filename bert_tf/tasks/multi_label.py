@@ -64,7 +64,7 @@ class MultiLabelClassification(TextTask):
         ]
         return Report(metrics, mistakes, classes)
 
-    def _names(self, cell: str) -> list[str]:
+    def _names(self, cell: str) -> list[object]:
         return [cell] if cell in self.labels else parse_label_list(cell)
 
 

@@ -2,21 +2,26 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from absl import logging
 
 from bert_tf.data import ragged
 from bert_tf.data.batching import IGNORED, Features, in_length_groups, mapped, window_batches
+from bert_tf.data.labelled import Labelled
 from bert_tf.data.labels import label_id_lists
-from bert_tf.data.texts import Columns, objects
-from bert_tf.errors import InputError, RowError
+from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, encode, in_batches, objects
+from bert_tf.errors import InputError, RowError, listing, quoted
 from bert_tf.modeling.dropout import Dropout
 from bert_tf.readers.cells import label_name
+from bert_tf.readers.spans import Span, parse_spans, tags_of_words
 from bert_tf.readers.tags import OUTSIDE, Entity, find_entities, is_prefixed, parse_tag, retag
 from bert_tf.tasks.answering import Answerer
 from bert_tf.tasks.entities import group_entities
@@ -29,6 +34,7 @@ from bert_tf.tokenization.words import Words, WordWindows, find_words, given_wor
 from bert_tf.training.losses import token_crossentropy
 
 _CHUNK_ROWS = 32
+_WORD = re.compile(r"[^\W_\u3400-\u9fff]+|\S")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,13 +48,15 @@ class Tagging(WordTask):
     labels: list[str]
     document_context: bool = False  # The command line gives it a CoNLL file's documents whole.
 
-    def labelled_columns(self, x: Any) -> Columns:
-        if "words" not in (columns := self.columns(x)) and len(columns["text"]):
-            raise InputError("tags belong to words, so give each text as a list of words")
-        return {"words": next(iter(columns.values()))}
-
     def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        """Tags of any scheme, or their indices, become indices of the model's own."""
+        """A list of words has a tag for each, in any scheme or as an index. A raw text has spans.
+
+        Tags become indices of the model's own. Spans become `[start, end, index of the type]`, end to end.
+        """
+        if "text" in columns:
+            return objects(
+                [self._span_array(row, *pair) for row, pair in enumerate(zip(columns["text"], y, strict=True))]
+            )
         rows = []
         for row, (words, tags) in enumerate(zip(columns["words"], y, strict=True)):
             if isinstance(tags, str | bytes) or not hasattr(tags, "__len__"):
@@ -58,7 +66,22 @@ class Tagging(WordTask):
             rows.append(retag(list(map(label_name, tags)), self.labels))
         return objects(label_id_lists(rows, self.labels))
 
+    @functools.cached_property
+    def types(self) -> list[str]:
+        return list(dict.fromkeys(tag.type for tag in map(parse_tag, self.labels) if tag.prefix != "O"))
+
+    def spans(self, truth: np.ndarray) -> list[Span]:
+        return [Span(start, end, self.types[kind]) for start, end, kind in truth.reshape(-1, 3).tolist()]
+
+    def repeated_input(self, texts: str | list[str]) -> dict[str, Any]:
+        """With it, a corrected answer is a row to train on."""
+        if isinstance(texts, str):
+            return {"text": encode(texts).decode()}
+        return {"words": [encode(word).decode() for word in texts]}
+
     def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
+        if "text" in columns:
+            return self._span_report(model, columns["text"], list(map(self.spans, truths)))
         predicted = [
             tags[:count].tolist()
             for answers in model.answers_to(columns)
@@ -66,7 +89,39 @@ class Tagging(WordTask):
         ]
         true = [[self.labels[index] for index in row] for row in truths]
         report = _entity_report(columns["words"], list(map(find_entities, true)), list(map(find_entities, predicted)))
-        # In one scheme, so that two ways of writing the same entity agree.
+        return self._with_words(report, true, predicted)
+
+    def raw_text_report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
+        """Join the words with spaces, and have the model find them again, as it must in `serving_default`."""
+        if "text" in columns:
+            return self.report(model, columns, truths)
+        true = []
+        for words, row in zip(columns["words"], truths, strict=True):
+            starts = list(itertools.accumulate((len(word.decode(errors="replace")) + 1 for word in words), initial=0))
+            entities = find_entities([self.labels[index] for index in row])
+            true.append([Span(starts[first], starts[last + 1] - 1, kind) for kind, first, last in entities])
+        return self._span_report(model, objects([b" ".join(words) for words in columns["words"]]), true)
+
+    def _span_report(self, model: Answerer, encoded: np.ndarray, true: list[list[Span]]) -> Report:
+        predicted = [
+            list(itertools.starmap(Span, zip(*found, strict=True)))[:count]
+            for answers in model.answers_to({"text": encoded})
+            for count, *found in zip(*(answers[name] for name in ("count", "start", "end", "type")), strict=True)
+        ]
+        texts = [text.decode(errors="replace") for text in encoded]
+        entities = (
+            [[Entity(kind, start, end - 1) for start, end, kind in row] for row in rows] for rows in (true, predicted)
+        )
+        # An export has no tokenizer at hand, so the words that `accuracy` counts are found here.
+        words = [np.reshape([word.span() for word in _WORD.finditer(text)], (-1, 2)).T for text in texts]
+        tags = (
+            [tags_of_words(row, *edges).tags for row, edges in zip(rows, words, strict=True)]
+            for rows in (true, predicted)
+        )
+        return self._with_words(_entity_report(texts, *entities), *tags)
+
+    def _with_words(self, report: Report, true: list[list[str]], predicted: list[list[str]]) -> Report:
+        """Add the accuracy and the confusions, in one scheme, so that two ways of writing the same entity agree."""
         flat = [[tag for row in rows for tag in retag(row)] for rows in (true, predicted)]
         report.metrics["accuracy"] = float(np.mean(np.equal(flat[0], flat[1]))) if flat[0] else 0.0
         kinds = {label: parse_tag(label).type or label for label in {*self.labels, *flat[0], *flat[1]}}
@@ -74,20 +129,20 @@ class Tagging(WordTask):
         ids = [np.array([names.index(kinds[tag]) for tag in tags], int) for tags in flat]
         return dataclasses.replace(report, confusion=count_confusion(ids[0], ids[1], names))
 
-    def raw_text_report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        """Join the words with spaces, and have the model find them again, as it must in `serving_default`."""
-        true, predicted = [], []
-        for words, row in zip(columns["words"], truths, strict=True):
-            starts = list(itertools.accumulate((len(word.decode(errors="replace")) + 1 for word in words), initial=0))
-            entities = find_entities([self.labels[index] for index in row])
-            true.append([Entity(kind, starts[first], starts[last + 1] - 2) for kind, first, last in entities])
-        texts = objects([b" ".join(words) for words in columns["words"]])
-        for answers in model.answers_to({"text": texts}):
-            for count, *found in zip(*(answers[name] for name in ("count", "type", "start", "end")), strict=True):
-                predicted.append(
-                    [Entity(kind, start, end - 1) for kind, start, end in zip(*found, strict=True)][:count]
-                )
-        return _entity_report([text.decode(errors="replace") for text in texts], true, predicted)
+    def _span_array(self, row: int, text: bytes, spans: object) -> np.ndarray:
+        try:
+            found = parse_spans(spans, text.decode(errors="replace"))
+        except InputError as error:
+            raise RowError(row, str(error)) from None
+        index = {kind.casefold(): at for at, kind in enumerate(self.types)} | {
+            kind: at for at, kind in enumerate(self.types)
+        }
+        for span in found:
+            if span.type not in index and span.type.casefold() not in index:
+                raise RowError(row, f"the type {quoted(span.type)} is not one of: {listing(self.types)}")
+        return np.array(
+            [(start, end, index.get(kind, index[kind.casefold()])) for start, end, kind in found], np.int32
+        ).ravel()
 
 
 def _entity_report(rows: Sequence[Any] | np.ndarray, true: list[list[Entity]], predicted: list[list[Entity]]) -> Report:
@@ -123,6 +178,11 @@ class TokenTagger(LabelModel):
     (['Ada Lovelace', 'London'], ['PER', 'LOC'])
     >>> model.predict([["Born", "in", "London"]])["tags"].tolist()
     [['O', 'O', 'B-LOC']]
+
+    `fit` and `score` take lists of words with their tags, or raw texts with their spans.
+
+    >>> model.score(["Born in London"], [[(8, 14, "LOC")]])["f1"]
+    1.0
     """
 
     task_type = Tagging
@@ -164,7 +224,48 @@ class TokenTagger(LabelModel):
             targets = cut.place(self._piece_targets(words, ragged.real_cells(tags, words.counts)[0]) - IGNORED)
             return (cut.features, targets + IGNORED, *(tf.gather(values, cut.windows.row) for values in weights))
 
+        if "text" in data.columns:
+            data, _ = self._as_words(data.held())
         return window_batches(mapped(data.batches(_CHUNK_ROWS), windows), batch_size, shuffle_seed)
+
+    def _prepare_for(self, data: Data) -> None:
+        if "text" not in data.columns:
+            return
+        _, (total, widened, crowded) = self._as_words(data.held())
+        report = logging.warning if widened else logging.info
+        examples = f", such as {listing(widened, 3)}" if widened else ""
+        report("%d of %d spans had to be widened to the edges of words%s.", len(widened), total, examples)
+        if crowded:
+            logging.warning(
+                "%d spans share a word with the span before, which keeps it: %s.", len(crowded), listing(crowded, 3)
+            )
+
+    def _as_words(self, data: Labelled) -> tuple[Labelled, tuple[int, list[str], list[str]]]:
+        """Raw texts and their spans, as the words that `answer` would find and their tags.
+
+        Also returns the number of spans, those that start or end inside a word, and those that lose a word to another.
+        """
+        if not any(map(is_prefixed, self.labels)) or OUTSIDE not in map(str.upper, self.labels):
+            tags = [OUTSIDE, *(f"{prefix}-{kind}" for kind in self.task.types for prefix in "BI")]
+            raise InputError(f"to learn from spans, a tagger needs its labels as tags: labels={tags}")
+        all_words, all_tags, total, widened, crowded = [], [], 0, [], []
+        truths = iter(data.truths)
+        for batch in in_batches(data.columns, PREDICT_BATCH_SIZE):
+            found, *edges = find_words(self.tokenizer, tf.constant(batch["text"], tf.string))
+            rows = (np.split(each.numpy(), np.cumsum(found.counts)[:-1]) for each in edges)
+            for encoded, starts, ends in zip(batch["text"], *rows, strict=True):
+                text, spans = encoded.decode(errors="replace"), self.task.spans(next(truths))
+                tagged = tags_of_words(spans, starts, ends)
+                all_words.append(objects([text[start:end].encode() for start, end in zip(starts, ends, strict=True)]))
+                all_tags.append(tagged.tags)
+                total += len(spans)
+                widened += [
+                    f"{quoted(text[old.start : old.end])} to {quoted(text[new.start : new.end])}"
+                    for old, new in tagged.widened
+                ]
+                crowded += [quoted(text[span.start : span.end]) for span in tagged.crowded]
+        columns = {"words": objects(all_words)}
+        return Labelled(columns, self.task.truths(columns, all_tags), data.weights), (total, widened, crowded)
 
     def _piece_targets(self, words: Words, tags: tf.Tensor) -> tf.Tensor:
         """A word's tag goes to its first piece.

@@ -50,6 +50,10 @@ class Task:
     def report(self, model: "Answerer", columns: Columns, truths: np.ndarray) -> Report:
         raise NotImplementedError
 
+    def repeated_input(self, texts: Any) -> dict[str, Any]:
+        """What the command `predict` prints of a row, beside its answer."""
+        return {}
+
     def samples(self, texts: list[Any]) -> list[Any]:
         """Inputs for `predict`, made of these texts, that between them reach each signature."""
         return [texts]

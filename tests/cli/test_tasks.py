@@ -1,14 +1,11 @@
 """Each task from a user's file to its results. The commands run in this process, which saves TensorFlow's start-up."""
 
 import csv
-import importlib
 import json
 
 import pytest
 
 import bert_tf
-from bert_tf.cli.commands import COMMANDS
-from bert_tf.cli.main import define_flags
 from tests.resources import SAMPLE, TINY
 
 SQUAD = {
@@ -48,21 +45,6 @@ FILES = {
     ),
     "regress": ("a.tsv", "text\tscore\nLate\t1.5\nGood\t4.5\n", "spearman", {"truncated": False}),
 }
-
-
-@pytest.fixture
-def command(capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        name, *arguments = line.split()
-        values = define_flags(COMMANDS[name])
-        values(["bert-tf", *arguments])
-        importlib.import_module(f"bert_tf.cli.{name}").run(values)
-        output, run.stderr = capfd.readouterr()
-        return [json.loads(line) for line in output.splitlines()]
-
-    return run
 
 
 @pytest.mark.parametrize("task", FILES)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.readers.examples import read_classes
+from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 from tests.resources import shared
 
@@ -26,7 +26,7 @@ def table(rows=ROWS, header=("text", "label"), **format):
 
 def read(folder, content, name="data.csv", labelled=True, encoding=None, **columns):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    examples = read_classes(Source(folder / name, encoding, **columns), labelled)
+    examples = read_examples("classify", Source(folder / name, encoding, **columns), labelled)
     return [(*example.texts, example.label) if labelled else example.texts[0] for example in examples]
 
 
@@ -58,7 +58,8 @@ SAVED_FORMS = {
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
 def test_a_file_as_users_save_it_gives_the_clean_rows(tmp_path, form):
-    assert read(tmp_path, SAVED_FORMS[form]) == ROWS
+    line_end = {"crlf": "\r\n", "cr": "\r"}.get(form, "\n")  # A text keeps its own.
+    assert read(tmp_path, SAVED_FORMS[form]) == [(text.replace("\n", line_end), label) for text, label in ROWS]
 
 
 CELLS = st.text(st.sampled_from("ab é,;|\t\"\n'"), min_size=1, max_size=12).map(lambda text: f"w{text}w")
@@ -145,13 +146,13 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, content, messag
     ],
 )
 def test_real_files_read_whole(name, rows, labels, texts, columns):
-    examples = list(read_classes(Source(shared(f"data/{name}"), **columns)))
+    examples = list(read_examples("classify", Source(shared(f"data/{name}"), **columns)))
     assert len(examples) == rows
     assert len({example.label for example in examples}) == labels
     assert {len(example.texts) for example in examples} == {texts}
 
 
 def test_the_sms_files_pound_signs_and_spilt_text_survive():
-    texts = [example.texts[0] for example in read_classes(Source(shared("data/sms_spam/spam.csv")))]
+    texts = [example.texts[0] for example in read_examples("classify", Source(shared("data/sms_spam/spam.csv")))]
     assert any("£1.50" in text for text in texts)
     assert any("Get Usher and Britney" in text and "PO Box 5249" in text for text in texts)

@@ -7,24 +7,21 @@ import pandas as pd
 import pytest
 
 import bert_tf
-from bert_tf.readers.choices import read_choices
-from bert_tf.readers.conll import read_tagged
 from bert_tf.readers.corpus import read_paragraphs
-from bert_tf.readers.examples import read_classes, read_label_lists, read_scores
-from bert_tf.readers.layouts import detect_task
-from bert_tf.readers.questions import find_gold, read_questions
+from bert_tf.readers.layouts import detect_task, read_examples
+from bert_tf.readers.questions import find_gold
 from bert_tf.readers.sources import Source
 from tests.resources import shared
 
 TEXTS = ["Café, crème; and a “naïve” £5 tip", 'She said "never"\nand left', "It was fine, I suppose", "NA"]
 ANSWERS = [{"text": [text[:2]], "answer_start": [0]} for text in TEXTS]
 TABLES = {
-    "classify": (read_classes, {"text": TEXTS, "label": ["pos", "neg"] * 2}),
-    "regress": (read_scores, {"sentence1": TEXTS, "sentence2": TEXTS[::-1], "score": [0.5, -2, 3.25, 1e3]}),
-    "multi_label": (read_label_lists, {"text": TEXTS, "labels": [["a, b", "c"], [], ["c"], ["d"]]}),
-    "qa": (read_questions, {"question": TEXTS[::-1], "context": TEXTS, "answers": ANSWERS}),
-    "choice": (read_choices, {"context": TEXTS, "choices": [["it's", 'a "b"']] * 4, "label": [0, 1, 1, 0]}),
-    "tag": (read_tagged, {"tokens": [text.split() for text in TEXTS], "tags": [["O"] * len(t.split()) for t in TEXTS]}),
+    "classify": {"text": TEXTS, "label": ["pos", "neg"] * 2},
+    "regress": {"sentence1": TEXTS, "sentence2": TEXTS[::-1], "score": [0.5, -2, 3.25, 1e3]},
+    "multi_label": {"text": TEXTS, "labels": [["a, b", "c"], [], ["c"], ["d"]]},
+    "qa": {"question": TEXTS[::-1], "context": TEXTS, "answers": ANSWERS},
+    "choice": {"context": TEXTS, "choices": [["it's", 'a "b"']] * 4, "label": [0, 1, 1, 0]},
+    "tag": {"tokens": [text.split() for text in TEXTS], "tags": [["O"] * len(t.split()) for t in TEXTS]},
 }
 
 
@@ -60,13 +57,13 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("task", TABLES)
 def test_each_format_gives_the_same_rows_and_settles_the_task(tmp_path, task, name):
-    read, columns = TABLES[task]
+    columns = TABLES[task]
     WRITERS[name](pd.DataFrame(columns), tmp_path / name)
     *texts, labels = columns.values()
     texts = texts[0] if task == "tag" else list(zip(*texts, strict=True))
-    examples = list(read(Source(tmp_path / name)))
+    examples = list(read_examples(task, Source(tmp_path / name)))
     assert [example.texts for example in examples] == [
-        example.texts for example in read(Source(tmp_path / name), False)
+        example.texts for example in read_examples(task, Source(tmp_path / name), False)
     ]
     assert [example.texts for example in examples] == texts
     assert [example.label for example in examples] == (list(map(str, labels)) if task == "choice" else labels)
@@ -116,8 +113,10 @@ CONLL_FORMS = {
 def test_conll_as_users_save_it_gives_the_same_sentences_in_bio(tmp_path, name):
     content = CONLL_FORMS[name]
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert [(row.texts, row.label) for row in read_tagged(Source(tmp_path / name))] == SENTENCES
-    assert [row.texts for row in read_tagged(Source(tmp_path / name), False)] == [words for words, _ in SENTENCES]
+    assert [(row.texts, row.label) for row in read_examples("tag", Source(tmp_path / name))] == SENTENCES
+    assert [row.texts for row in read_examples("tag", Source(tmp_path / name), False)] == [
+        words for words, _ in SENTENCES
+    ]
     assert detect_task(Source(tmp_path / name)) == "tag"
 
 
@@ -131,7 +130,7 @@ def test_conll_as_users_save_it_gives_the_same_sentences_in_bio(tmp_path, name):
 )
 def test_several_labels_in_a_cell_or_a_column_for_each(tmp_path, content):
     (tmp_path / "data.csv").write_text(content)
-    assert [row.label for row in read_label_lists(Source(tmp_path / "data.csv"))] == [["a", "b"], [], ["b"]]
+    assert [row.label for row in read_examples("multi_label", Source(tmp_path / "data.csv"))] == [["a", "b"], [], ["b"]]
 
 
 @pytest.mark.parametrize("row", ["{0},A fine day,{1}", "{0},今天天气很好{0},{1}"])
@@ -149,38 +148,38 @@ def test_parts_of_speech_are_taken_for_conll(tmp_path):
 
 def test_choices_that_count_from_one(tmp_path):
     (tmp_path / "data.csv").write_text("sentence,option1,option2,answer\nIt is,red,blue,2\nIt was,old,new,1\n")
-    assert [row.label for row in read_choices(Source(tmp_path / "data.csv"))] == ["1", "0"]
+    assert [row.label for row in read_examples("choice", Source(tmp_path / "data.csv"))] == ["1", "0"]
 
 
 def test_a_large_files_encoding_shows_only_near_its_end(tmp_path):
     (tmp_path / "data.csv").write_bytes(
         ("text,label\n" + "Plain enough,a\n" * 80_000 + "A £5 café tip,b\n").encode("cp1252")
     )
-    *_, last = read_classes(Source(tmp_path / "data.csv"))
-    assert last == (80_002, ("A £5 café tip",), "b", "")
+    *_, last = read_examples("classify", Source(tmp_path / "data.csv"))
+    assert last == (80_002, ("A £5 café tip",), "b", None)
 
 
 @pytest.mark.parametrize(
-    ("read", "name", "content", "message"),
+    ("task", "name", "content", "message"),
     [
-        (read_classes, "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n', "a.jsonl line 2 is not a whole JSON"),
-        (read_classes, "a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3: the label is missing"),
-        (read_classes, "a.jsonl", '["a", 1]\n', "line 1: expected an object"),
-        (read_classes, "a.parquet", "text,label\n", "not a whole Parquet file"),
-        (read_classes, "a.xlsx", "text,label\n", "not a whole xlsx workbook"),
-        (read_classes, "a.xls", "text,label\n", "save the table as CSV"),
-        (read_scores, "a.csv", "text;score\nA b;1,5\nC d;1,250\n", 'line 3: the comma in "1,250" may mark'),
-        (read_scores, "a.csv", "text,score\nA b,1\nC d,high\n", 'line 3: "high" is not a plain number'),
-        (read_scores, "a.csv", "text,score\nA b,1\nC d,2\n,3\n", "line 4: there is a number but no text"),
-        (read_questions, "a.json", json.dumps({"data": [{"paragraphs": [{"qas": [{}]}]}]}), "SQuAD's layout"),
-        (read_choices, "a.jsonl", '{"context": "a", "choices": "b", "label": 0}', "line 1: the choices must be a list"),
-        (read_tagged, "a.conll", conll() + "#hashtag\n", "line 31: expected 2 columns"),
+        ("classify", "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n', "a.jsonl line 2 is not a whole JSON"),
+        ("classify", "a.jsonl", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', "line 3: the label is missing"),
+        ("classify", "a.jsonl", '["a", 1]\n', "line 1: expected an object"),
+        ("classify", "a.parquet", "text,label\n", "not a whole Parquet file"),
+        ("classify", "a.xlsx", "text,label\n", "not a whole xlsx workbook"),
+        ("classify", "a.xls", "text,label\n", "save the table as CSV"),
+        ("regress", "a.csv", "text;score\nA b;1,5\nC d;1,250\n", 'line 3: the comma in "1,250" may mark'),
+        ("regress", "a.csv", "text,score\nA b,1\nC d,high\n", 'line 3: "high" is not a plain number'),
+        ("regress", "a.csv", "text,score\nA b,1\nC d,2\n,3\n", "line 4: there is a number but no text"),
+        ("qa", "a.json", json.dumps({"data": [{"paragraphs": [{"qas": [{}]}]}]}), "SQuAD's layout"),
+        ("choice", "a.jsonl", '{"context": "a", "choices": "b", "label": 0}', "line 1: the choices must be a list"),
+        ("tag", "a.conll", conll() + "#hashtag\n", "line 31: expected 2 columns"),
     ],
 )
-def test_what_cannot_be_read_is_refused_with_its_place(tmp_path, read, name, content, message):
+def test_what_cannot_be_read_is_refused_with_its_place(tmp_path, task, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(bert_tf.InputError, match=message):
-        list(read(Source(tmp_path / name)))
+        list(read_examples(task, Source(tmp_path / name)))
 
 
 def test_of_several_sheets_one_must_be_named(tmp_path):
@@ -190,9 +189,11 @@ def test_of_several_sheets_one_must_be_named(tmp_path):
         sheet.append(["text", "label"])
         sheet.append([f"From {name}", 1])
     book.save(tmp_path / "a.xlsx")
-    assert [row.texts for row in read_classes(Source(tmp_path / "a.xlsx", sheet="april"))] == [("From April",)]
+    assert [row.texts for row in read_examples("classify", Source(tmp_path / "a.xlsx", sheet="april"))] == [
+        ("From April",)
+    ]
     with pytest.raises(bert_tf.InputError, match="--sheet one of: March, April"):
-        read_classes(Source(tmp_path / "a.xlsx"))
+        read_examples("classify", Source(tmp_path / "a.xlsx"))
 
 
 GLUE_ROWS = {
@@ -213,7 +214,7 @@ GLUE_ROWS = {
 def test_glues_files_read_whole_without_flags(name):
     folder, task = shared(f"data/glue/{name}"), "regress" if name == "STS-B" else "classify"
     files = [file for part in ("train", "dev", "test") for file in sorted(folder.glob(f"{part}*.tsv"))]
-    read = [list(TABLES[task][0](Source(file), file.stem != "test")) for file in files]
+    read = [list(read_examples(task, Source(file), file.stem != "test")) for file in files]
     assert tuple(map(len, read)) == GLUE_ROWS[name]
     assert {len(row.texts) for rows in read for row in rows} == {1 if name in ("CoLA", "SST-2") else 2}
     assert detect_task(Source(files[0])) == task
@@ -230,7 +231,7 @@ def test_glues_files_read_whole_without_flags(name):
     ],
 )
 def test_squads_files_read_whole_with_their_own_offsets(name, questions, unanswerable):
-    rows = list(read_questions(Source(shared(f"data/{name}"))))
+    rows = list(read_examples("qa", Source(shared(f"data/{name}"))))
     golds = [find_gold(row.texts[1], row.label) for row in rows]
     assert (len({row.id for row in rows}), sum(not gold.texts for gold in golds)) == (questions, unanswerable)
     assert all(
@@ -251,17 +252,17 @@ def test_squads_files_read_whole_with_their_own_offsets(name, questions, unanswe
 )
 def test_conll_files_read_whole(name, sentences, words, documents):
     for document_context, count in ((False, sentences), (True, documents)):
-        rows = list(read_tagged(Source(shared(f"data/{name}"), document_context=document_context)))
+        rows = list(read_examples("tag", Source(shared(f"data/{name}"), document_context=document_context)))
         assert (len(rows), sum(len(row.texts) for row in rows)) == (count, words)
     assert detect_task(Source(shared(f"data/{name}"))) == "tag"
 
 
 def test_swags_two_layouts_agree():
     official, lines = (
-        list(read_choices(Source(shared(f"data/swag/{name}")))) for name in ("val-part.csv", "val-500.jsonl")
+        list(read_examples("choice", Source(shared(f"data/swag/{name}")))) for name in ("val-part.csv", "val-500.jsonl")
     )
     assert (len(official), len(lines)) == (91, 500)
-    assert [row[1:] for row in official] == [row[1:] for row in lines[:91]]
+    assert [row[1:3] for row in official] == [row[1:3] for row in lines[:91]]
 
 
 @pytest.mark.parametrize(
