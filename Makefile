@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving benchmark-stock benchmark-lite benchmark-students soak accuracy accuracy-precisions
+.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving benchmark-limits benchmark-reading benchmark-stock benchmark-lite benchmark-students soak accuracy accuracy-precisions
 
 install: .venv/installed
 
@@ -30,6 +30,12 @@ benchmark-pretraining: .venv/installed .venv-peers/installed
 
 benchmark-serving: .venv/installed
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+benchmark-limits: .venv/installed
+	$(BIN)/python benchmarks/limits.py $(ARGS)
+
+benchmark-reading: .venv/dev-installed
+	$(BIN)/python benchmarks/reading.py $(ARGS)
 
 benchmark-stock: .venv/installed
 	$(BIN)/python benchmarks/stock.py $(ARGS)

@@ -1,5 +1,6 @@
 """`make accuracy`: runs the commands behind docs/accuracy.md. A run whose result is in --models is not repeated."""
 
+import itertools
 import json
 import random
 import re
@@ -8,11 +9,16 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import texts
 from absl import app, flags
 from places import DATA, MODELS, ROOT
+
+from bert_tf.readers.layouts import read_examples
+from bert_tf.readers.sources import Source
+from bert_tf.readers.tags import find_entities
 
 BASE, CASED = "--model google-bert/bert-base-uncased", "--model google-bert/bert-base-cased"
 TINY = "--model google/bert_uncased_L-2_H-128_A-2 --config small_model"
@@ -65,6 +71,13 @@ RUNS = {
     "conll_documents": finetuned(
         f"{CASED} --config conll --document_context", "conll2003/eng.train", "conll2003/eng.testa"
     ),
+    **{
+        f"conll_{unit}": [
+            f"finetune {TINY} --train {train} --out {{out}}",
+            "evaluate --model {out} --data conll2003/eng.testa --raw_text",
+        ]
+        for unit, train in (("words", "conll2003/eng.train"), ("spans", "{spans}"))
+    },
     "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
     "sst2_student": [
         f"distill --teacher {{folder}}/sst2 --student {MINILM} {SST2_STUDENT} --train glue/SST-2 --dev glue/SST-2"
@@ -101,11 +114,20 @@ def review_sentences(data: Path) -> list[str]:
     return random.Random(0).sample([each.strip() for each in found if 5 <= len(each.split()) <= 30], 16_000)
 
 
+def as_spans(conll: Path) -> Iterator[dict]:
+    """Each sentence as doccano would export it."""
+    for example in read_examples("tag", Source(conll)):
+        starts = list(itertools.accumulate((len(word) + 1 for word in example.texts), initial=0))
+        spans = [[starts[first], starts[last + 1] - 1, kind] for kind, first, last in find_entities(example.label)]
+        yield {"text": " ".join(example.texts), "label": spans}
+
+
 def run(name: str, data: Path, folder: Path) -> dict:
     shutil.rmtree(folder / name, ignore_errors=True)  # What an interrupted run left.
     places = {
         "out": folder / name,
         "swag": folder / "swag-train.jsonl",
+        "spans": folder / "conll-spans.jsonl",
         "reviews": folder / "reviews.txt",
         "folder": folder,
         "root": ROOT,
@@ -113,6 +135,8 @@ def run(name: str, data: Path, folder: Path) -> dict:
     }
     if name == "swag":  # The first 91 of these 500 rows are the dev file.
         places["swag"].write_bytes(b"".join((data / "swag/val-500.jsonl").read_bytes().splitlines(True)[91:]))
+    if name == "conll_spans":
+        places["spans"].write_text("".join(json.dumps(row) + "\n" for row in as_spans(data / "conll2003/eng.train")))
     if name == "sst2_student":
         places["reviews"].write_text("\n".join(review_sentences(data)))
     start = time.monotonic()

@@ -28,6 +28,7 @@ CLIENTS, ROUND_SENTENCES, OVERLOAD_SECONDS = 32, 320, 20
 
 _CASES = flags.DEFINE_list("cases", ["overhead", "throughput", "overload"], "Which cases to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Rounds of the throughput.")
+_FORMAT = flags.DEFINE_enum("format", "saved_model", ["saved_model", "tflite"], "The kind of export.")
 
 Caller = Callable[[list[str]], Awaitable[object]]
 
@@ -126,14 +127,14 @@ async def overload(server: Server, callers: Callers, sentences: list[str], capac
 
 async def measure(size: str, folder: Path, sentences: list[str]) -> None:
     print(f"\nBERT-{size.capitalize()}")
-    export = bert_tf.TextClassifier.from_pretrained(MODELS[size], labels=["0", "1"]).export(folder / size)
-    model = bert_tf.load(export)
+    model = bert_tf.TextClassifier.from_pretrained(MODELS[size], labels=["0", "1"])
+    model = bert_tf.load(model.export(folder / size, format=_FORMAT.value))
 
     async def in_process(texts: list[str]) -> object:
         return model.run("serving_default", {"text": np.array([text.encode() for text in texts], object)})
 
     await in_process(sentences[:CLIENTS])
-    with Server(export.parent) as server:
+    with Server(folder / size) as server:
         async with Callers(server) as callers:
             ways = {"in process": in_process, "REST": callers.rest, "gRPC": callers.grpc}
             print(f"Ready in {server.ready_seconds:.1f} s, with {server.megabytes()} MB")

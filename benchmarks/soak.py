@@ -27,6 +27,7 @@ FAILS_IN_THE_GRAPH = b'{"signature_name": "from_ids", "inputs": {"token_ids": [[
 
 _MINUTES = flags.DEFINE_float("minutes", 10, "How long to run.")
 _MODEL = flags.DEFINE_string("model", "google/bert_uncased_L-2_H-128_A-2", "The encoder.")
+_FORMAT = flags.DEFINE_enum("format", "saved_model", ["saved_model", "tflite"], "The kind of export.")
 
 
 class Soak:
@@ -38,7 +39,7 @@ class Soak:
         self.folder, self.expected, self.counts = folder, {}, collections.Counter()
         for version in range(1, VERSIONS + 1):
             model = bert_tf.TextClassifier.from_pretrained(_MODEL.value, labels=["a", "b", "c"], max_length=512)
-            model.export(folder / "waiting")
+            model.export(folder / "waiting" / (str(version) if _FORMAT.value == "tflite" else ""), format=_FORMAT.value)
             self.expected[version] = model.predict(self.texts, verbose=0)["probabilities"]
         (folder / "live").mkdir()
         self.oldest = 1

@@ -70,7 +70,7 @@ def check_teacher(teacher: TaskModel) -> None:
 
 
 def _taught(teacher: TaskModel, x: Any, like: Columns | None) -> tuple[Columns, list[Any]]:
-    """Rows without labels get the teacher's answers as theirs. A tagger's become words or raw texts, `like` the others."""
+    """The teacher's answers become the labels. A tagger's rows become words or raw texts, `like` the others."""
     task, columns = teacher.task, teacher.task.columns(x)
     if like and "words" in like and "text" in columns:
         columns = task.columns([text.decode(errors="replace").split() for text in columns["text"]])

@@ -92,7 +92,7 @@ def test_a_word_of_few_characters_but_many_bytes_does_not_become_a_token(tmp_pat
     assert "".join(pieces(bert_tf.learn_vocabulary(tmp_path), word)).replace("##", "") == word
 
 
-@pytest.mark.parametrize("out", ["words"])
+@pytest.mark.parametrize("out", ["words", "words.txt"])
 def test_a_learnt_vocabulary_keeps_the_marks_that_words_are_spelt_with(command, out):
     command(f"vocab --corpus {CASES}/marks.txt --out {out}")
     words = (CASES / "marks.txt").read_text().split("\n\n")[0].split()
@@ -102,6 +102,12 @@ def test_a_learnt_vocabulary_keeps_the_marks_that_words_are_spelt_with(command, 
 def test_marks_are_stripped_on_request_and_where_the_corpus_has_none(corpus):
     assert pieces(bert_tf.learn_vocabulary(CASES / "marks.txt", strip_accents=True), "schön má") == ["schon", "ma"]
     assert pieces(corpus.tokenizer, "café") == pieces(corpus.tokenizer, "cafe")
+
+
+def test_a_cased_vocabulary_stays_cased_in_a_file_of_tokens(command):
+    command(f"vocab --corpus {CASES}/ru.txt --out ru.txt --cased")
+    command(f"prepare --corpus {CASES}/ru.txt --vocab ru.txt --out shards")
+    assert pieces(PreparedCorpus("shards").tokenizer, "Иван новую") == ["Иван", "новую"]
 
 
 @pytest.mark.parametrize("line", [f"prepare --vocab {TINY}", f"pretrain --model {TINY}"])
@@ -291,3 +297,5 @@ def test_no_task_reads_positions_that_pretraining_did_not_reach(pretrainer, corp
     for folder, length in (("steps/step-00000002", 16), ("model", 32)):
         assert bert_tf.TextClassifier.from_pretrained(tmp_path / folder, labels=["a", "b"]).max_length == length
         assert json.loads((tmp_path / folder / "tokenizer_config.json").read_text())["model_max_length"] == length
+    for kind in (bert_tf.TextEmbedder, bert_tf.QuestionAnswerer, bert_tf.MaskFiller):
+        assert kind.from_pretrained(tmp_path / "model").max_length == 32

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 import transformers
@@ -12,7 +13,7 @@ from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 from bert_tf.readers.tags import find_entities, retag
 from bert_tf.tasks.entities import group_entities
-from tests.resources import NER, shared
+from tests.resources import NER, shared, weights_of
 
 BIO = ["O", "B-A", "I-A", "B-x-y", "I-x-y"]
 BIOES = [*BIO, "E-A", "S-A", "E-x-y", "S-x-y"]
@@ -109,3 +110,29 @@ def test_the_tags_of_real_words_are_those_of_transformers_first_pieces(published
 def test_bad_rows_are_named(small, x, y, message):
     with pytest.raises(bert_tf.InputError, match=message):
         small(bert_tf.TokenTagger, labels=BIO).fit(x, y)
+
+
+def test_spans_train_the_weights_that_their_words_and_tags_do(small):
+    texts, spans = ["Ada left New York", "It rains"], [[(0, 3, "A"), {"start": 9, "end": 17, "label": "x-y"}], []]
+    from_spans, from_words = (small(bert_tf.TokenTagger, labels=BIO) for _ in range(2))
+    from_spans.fit(texts, spans, epochs=2, seed=0, verbose=0)
+    from_words.fit(
+        [text.split() for text in texts], [["B-A", "O", "B-x-y", "I-x-y"], ["O", "O"]], epochs=2, seed=0, verbose=0
+    )
+    np.testing.assert_array_equal(weights_of(from_spans), weights_of(from_words))
+
+
+def test_a_span_inside_a_word_is_widened_for_training_and_counted(small, caplog):
+    small(bert_tf.TokenTagger, labels=BIO).fit(["Parisians left Rome"], [[(0, 5, "A"), (15, 19, "A")]], verbose=0)
+    assert '1 of 2 spans had to be widened to the edges of words, such as "Paris" to "Parisians"' in caplog.text
+
+
+def test_a_report_on_spans_compares_their_exact_offsets(published):
+    report = published.report(["  Angela Merkel visited Paris."], [[(2, 15, "PER"), (24, 28, "LOC")]])
+    assert (report.metrics["precision"], report.metrics["recall"]) == (0.5, 0.5)
+    assert report.mistakes[0][:3] == (0, ["LOC: Pari"], ["LOC: Paris"])
+
+
+def test_a_dataframes_other_columns_are_named(published, caplog):
+    published.predict(pd.DataFrame({"text": ["In Rome"], "title": ["A trip"]}))
+    assert "Ignored: title" in caplog.text
