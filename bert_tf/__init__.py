@@ -5,29 +5,30 @@
 ['POSITIVE']
 """
 
+import importlib
 import os
 import sys
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from bert_tf.hardware import is_x86
-from bert_tf.lazy import lazy_names
 
 if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
-    from bert_tf.distillation.teaching import distill as distill
+    from bert_tf.distillation import distill as distill
     from bert_tf.errors import InputError as InputError
-    from bert_tf.lite.model import LiteModel as LiteModel
     from bert_tf.modeling.config import BertConfig as BertConfig
     from bert_tf.pretraining.preparation import learn_vocabulary as learn_vocabulary
     from bert_tf.pretraining.preparation import prepare as prepare
     from bert_tf.pretraining.pretrainer import Pretrainer as Pretrainer
     from bert_tf.pretraining.recipe import PretrainingRecipe as PretrainingRecipe
+    from bert_tf.runtime.lite import LiteModel as LiteModel
+    from bert_tf.runtime.loading import load as load
     from bert_tf.tasks.choice import MultipleChoice as MultipleChoice
     from bert_tf.tasks.classify import TextClassifier as TextClassifier
     from bert_tf.tasks.embed import TextEmbedder as TextEmbedder
     from bert_tf.tasks.features import FeatureExtractor as FeatureExtractor
     from bert_tf.tasks.fill_mask import MaskFiller as MaskFiller
-    from bert_tf.tasks.loading import load as load
     from bert_tf.tasks.multi_label import MultiLabelClassifier as MultiLabelClassifier
     from bert_tf.tasks.qa import QuestionAnswerer as QuestionAnswerer
     from bert_tf.tasks.regress import TextRegressor as TextRegressor
@@ -42,12 +43,24 @@ if "tensorflow" not in sys.modules and is_x86():
     # The thread that calls a kernel takes a share of its work, where it would only wait. Short texts gain a tenth.
     os.environ.setdefault("TF_ONEDNN_THREADPOOL_USE_CALLER_THREAD", "1")
 
+
+def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], object]:
+    """A package's `__getattr__`, which imports a name's module on first use. TensorFlow takes seconds to load."""
+
+    def find(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+
+    return find
+
+
 _HOMES = {
     "BertConfig": "modeling.config",
     "BertEncoder": "checkpoints.encoder",
     "FeatureExtractor": "tasks.features",
     "InputError": "errors",
-    "LiteModel": "lite.model",
+    "LiteModel": "runtime.lite",
     "MaskFiller": "tasks.fill_mask",
     "MultiLabelClassifier": "tasks.multi_label",
     "MultipleChoice": "tasks.choice",
@@ -60,9 +73,9 @@ _HOMES = {
     "TextRegressor": "tasks.regress",
     "TokenTagger": "tasks.tag",
     "Tokenizer": "tokenization.tokenizer",
-    "distill": "distillation.teaching",
+    "distill": "distillation",
     "learn_vocabulary": "pretraining.preparation",
-    "load": "tasks.loading",
+    "load": "runtime.loading",
     "prepare": "pretraining.preparation",
 }
 __all__ = list(_HOMES)

@@ -1,7 +1,10 @@
-"""The error for mistakes that the caller can fix, and users' text as a message shows it."""
+"""What we tell the caller: errors that they can fix, the log, and their own text as a message shows it."""
 
+import logging
 import re
 from collections.abc import Iterable
+
+log = logging.getLogger("bert_tf")
 
 # Control characters, line breaks, overrides of the writing direction, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

@@ -1,15 +1,14 @@
 """How many CPUs there are to use, and what they can do, by Linux's names for its features."""
 
 import functools
-import logging
 import math
 import os
 import platform
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, log
+from bert_tf.settings import Settings
 
 BFLOAT16_FEATURES = ("avx512_bf16", "amx_bf16")
 # Without these, a sum of two 8-bit products can saturate.
@@ -48,7 +47,7 @@ def cpu_has(features: Iterable[str]) -> bool:
     return not _cpu_features().isdisjoint(features)
 
 
-def check_cpu(export: Path, settings: dict[str, Any]) -> None:
+def check_cpu(export: Path, settings: Settings) -> None:
     """Without its instructions a bfloat16 export is only slow, but an int8 one would give other answers."""
     if not (features := settings.get("cpu_features")) or cpu_has(features):
         return
@@ -57,7 +56,7 @@ def check_cpu(export: Path, settings: dict[str, Any]) -> None:
     )
     if settings["precision"] != "bfloat16":
         raise InputError(f"{problem}. Export in float32, or export on this machine")
-    logging.getLogger(__name__).warning("%s. On this CPU, float32 is much faster.", problem)
+    log.warning("%s. On this CPU, float32 is much faster.", problem)
 
 
 @functools.cache

@@ -1,10 +1,12 @@
-"""Fills frozen settings dataclasses from TOML files."""
+"""Settings: frozen dataclasses, and the TOML and JSON files that state them."""
 
 import dataclasses
+import json
 import tomllib
 import typing
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,18 +15,21 @@ from bert_tf.errors import InputError, listing
 if typing.TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-Settings = TypeVar("Settings")
+Settings = dict[str, Any]  # As a JSON or TOML file holds them.
+Setting = str | int | float | bool | Sequence[str] | Mapping[str, str] | None
+_Kind = TypeVar("_Kind", bound="DataclassInstance")
+_Value = TypeVar("_Value")
 
 
 def shipped_names(shelf: str) -> set[str]:
     return set(_shipped(shelf))
 
 
-def _shipped(shelf: str) -> dict[str, Any]:
+def _shipped(shelf: str) -> dict[str, Traversable]:
     return {file.name.removesuffix(".toml"): file for file in (resources.files("bert_tf.configs") / shelf).iterdir()}
 
 
-def read_settings(kind: type[Settings], shelf: str, name_or_file: str | Path) -> Settings:
+def read_settings(kind: type[_Kind], shelf: str, name_or_file: str | Path) -> _Kind:
     """Read a user's TOML file, or the one of that name shipped in `configs/<shelf>/`."""
     shipped = _shipped(shelf)
     file = Path(name_or_file) if Path(name_or_file).is_file() else shipped.get(str(name_or_file).lower())
@@ -37,9 +42,9 @@ def read_settings(kind: type[Settings], shelf: str, name_or_file: str | Path) ->
     return fill_settings(kind, values, source=name_or_file)
 
 
-def fill_settings(kind: type[Settings], values: Mapping[str, Any], source: object) -> Settings:
+def fill_settings(kind: type[_Kind], values: Mapping[str, object], source: object) -> _Kind:
     """Build the dataclass, refusing unknown keys and values of the wrong type."""
-    types = {field.name: field.type for field in dataclasses.fields(typing.cast(Any, kind))}
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
     for key, value in values.items():
         if key not in types:
             raise InputError(f'{source}: unknown setting "{key}"; the settings are: {", ".join(types)}')
@@ -60,3 +65,50 @@ def stable_values(settings: "DataclassInstance", first_fields: Sequence[str]) ->
     later = [field for field in dataclasses.fields(settings) if field.name not in first_fields]
     changed = {field.name: value for field in later if (value := getattr(settings, field.name)) != field.default}
     return [*(getattr(settings, name) for name in first_fields), *sorted(changed.items())]
+
+
+def setting(default: _Value, help: str, highest: int | None = None) -> _Value:
+    """A dataclass field that the command line offers as a flag."""
+    return dataclasses.field(default=default, metadata={"help": help, "highest": highest})
+
+
+def given(**settings: object) -> Settings:
+    """Those arguments that the caller did not leave at None."""
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    """Read one of a model's JSON files; an absent file is empty."""
+    if not path.is_file():
+        return kind()
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(values, kind):
+        raise InputError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
+    return values
+
+
+def write_json(path: Path, values: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def refuse_other_values(values: Settings, supported: Mapping[str, object], source: Path) -> None:
+    """A key may also be absent or null. Where only null is supported, so are false and an empty list or object."""
+    for key, wanted in supported.items():
+        found = values.get(key)
+        is_off = found is False or found in ([], {})
+        if found is not None and found != wanted and not (wanted is None and is_off):
+            remedy = "" if wanted is None else f"; only {json.dumps(wanted)} is"
+            raise InputError(f"{source}: {key}={found!r:.200} is not supported{remedy}")
+
+
+def count_in(values: Settings, key: str, source: Path) -> int | None:
+    """A positive whole number, if it is stated. transformers writes "no limit" as 1e30."""
+    if (count := values.get(key)) is None:
+        return None
+    if type(count) not in (int, float) or not count >= 1 or count % 1:
+        raise InputError(f"{source}: {key} must be a positive whole number, not {count!r:.60}")
+    return int(count)

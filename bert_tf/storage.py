@@ -7,6 +7,7 @@ import atexit
 import bz2
 import contextlib
 import ctypes
+import errno
 import fnmatch
 import glob as local_glob
 import gzip
@@ -16,8 +17,10 @@ import lzma
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
@@ -27,8 +30,7 @@ from typing import IO
 
 import filelock
 
-from bert_tf import interruptions
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, log
 
 COMPRESSIONS: dict[str, ModuleType] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 _ASIDE = ".partial-"
@@ -37,6 +39,8 @@ _TF_ERRORS = (
     *("Unimplemented", "FailedPrecondition", "ResourceExhausted"),
 )
 
+TERMINATED = 128 + signal.SIGTERM  # The exit status.
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 # Finding files.
 
@@ -177,7 +181,7 @@ def locked(path: str | Path, wait: bool = False) -> Iterator[None]:
 
     Object stores have no locks. The thread that holds one may take it again.
     """
-    with interruptions.reported(path), plain_errors():
+    with _reported(path), plain_errors():
         if is_remote(local := str(path).removeprefix("file://")):
             yield
             return
@@ -205,7 +209,7 @@ def writing(path: str | Path) -> Iterator[str]:
         yield join(path)  # A pipe or a device.
         return
     folder, name = os.path.split(target := str(path) if is_remote(path) else str(Path(join(path)).resolve()))
-    with interruptions.reported(path), _aside(join(folder, f"{_ASIDE}{uuid.uuid4().hex}-{name[-50:]}")) as aside:
+    with _reported(path), _aside(join(folder, f"{_ASIDE}{uuid.uuid4().hex}-{name[-50:]}")) as aside:
         yield aside
         _rename(aside, target)
 
@@ -216,7 +220,7 @@ def published(folder: str | Path, last: str) -> Iterator[Path]:
 
     It takes no lock, so several processes can add their own files to one folder.
     """
-    with interruptions.reported(folder), tempfile.TemporaryDirectory() as local:
+    with _reported(folder), tempfile.TemporaryDirectory() as local:
         yield Path(local)
         for name in sorted(files_in(local), key=last.__eq__):
             with writing(join(folder, name)) as aside:
@@ -253,7 +257,7 @@ def replaced(folder: str | Path, last: str, stale: Sequence[str] = ()) -> Iterat
 def check_writable(folder: str | Path) -> None:
     """For a long run, which should not learn at its end that it cannot save."""
     with (
-        interruptions.reported(folder),
+        _reported(folder),
         _aside(join(folder, _ASIDE + uuid.uuid4().hex)) as aside,
         _gfile().GFile(aside, "wb") if is_remote(folder) else Path(aside).open("wb") as file,
     ):
@@ -363,3 +367,43 @@ def _make_folder(folder: str) -> None:
 
 def _gfile() -> ModuleType:
     return importlib.import_module("tensorflow").io.gfile
+
+
+# A full disk, or SIGTERM. Each becomes one message, after the clean-up has run.
+
+
+@contextlib.contextmanager
+def _reported(path: str | Path) -> Iterator[None]:
+    """Around the writing of `path`. TensorFlow and safetensors have errors of their own, with the system's words."""
+    try:
+        with _exiting_on_sigterm(path):
+            yield
+    except Exception as error:
+        if not isinstance(error, NoRoomError) and (found := [each for each in _NO_ROOM if each in str(error)]):
+            raise NoRoomError(f"{path} could not be written: {found[0]}. Make room, and run it again") from error
+        raise
+
+
+class NoRoomError(OSError):
+    """The disk or the quota is full."""
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm(path: str | Path) -> Iterator[None]:
+    """By default the signal ends the process on the spot. A handler that the program has set stays."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise SystemExit(TERMINATED)
+
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        # Python drops an exception that is raised in a `__del__`, and a library may turn it into another.
+        if signal.signal(signal.SIGTERM, signal.SIG_DFL) == signal.SIG_IGN:
+            log.warning("Stopped by SIGTERM while working on %s. Run it again to go on.", path)
+            raise SystemExit(TERMINATED) from None

@@ -1,19 +1,33 @@
-"""Watches what goes into the encoder's dense layers, on the user's own texts."""
+"""Chooses each dense layer's 256 input levels, from what goes into it on the user's own texts.
 
+A few of BERT's channels are many times larger than the rest. Either each channel gets a step of its own, which is
+folded into the weights (SmoothQuant, Xiao et al. 2023), or the largest stay in float (LLM.int8, Dettmers et al. 2022).
+"""
+
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from bert_tf.data.texts import Columns, as_request, in_batches
+from bert_tf.internals import swapped
 from bert_tf.modeling.layers import Dense
-from bert_tf.modeling.swapping import swapped
-from bert_tf.tasks.task_model import TaskModel, input_specs, trace
+from bert_tf.schema.inputs import Columns, as_request, in_batches
+from bert_tf.tasks.model import TaskModel, input_specs, trace
 
+LEVELS = 255
 _SAMPLED_TOKENS = 768
 _ENOUGH_TOKENS = 12_000
 _BATCH_ROWS = 16
+
+_STRENGTHS = (0.5, 0.8)  # How far the steps follow the channels' ranges.
+_OUTLIER_SHARE = 1 / 48
+_HEADROOM = 1.1
+_GELU_LOW = -0.17
+# Errors are of a layer's output, as a share of its size.
+_MAX_SHARED_ERROR = 0.07
+_MAX_ERROR = 0.08
 
 
 class Observed:
@@ -44,7 +58,7 @@ def observe(model: TaskModel, layers: list[Dense], columns: Columns) -> dict[Den
     observed = {layer: Observed(layer.kernel.shape[0]) for layer in layers}
 
     def watching(layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:
-        def call(values: tf.Tensor) -> Any:
+        def call(values: tf.Tensor) -> tf.Tensor:
             with tf.control_dependencies([tf.numpy_function(observed[layer].add, [values], [])]):
                 return Dense.call(layer, tf.identity(values))
 
@@ -60,3 +74,72 @@ def observe(model: TaskModel, layers: list[Dense], columns: Columns) -> dict[Den
         if observed[layers[0]].tokens >= _ENOUGH_TOKENS:
             break
     return observed
+
+
+class Grid(NamedTuple):
+    """A channel's value is `low + step * level`."""
+
+    low: np.ndarray  # [channels], or [1] if they share it
+    step: np.ndarray
+    mean: np.ndarray  # [channels]
+    outliers: np.ndarray  # The channels that stay in float.
+
+
+class Product(NamedTuple):
+    """A dense layer without its outliers, as `levels @ kernel * scale + bias`."""
+
+    kernel: np.ndarray  # int8
+    scale: np.ndarray  # [outputs]
+    bias: np.ndarray
+
+
+def product(layer: Dense, grid: Grid) -> Product:
+    """The bias makes it exact at the mean input."""
+    weights = layer.kernel.numpy().copy()
+    weights[grid.outliers] = 0
+    scaled = weights * grid.step[:, None]
+    scale = np.maximum(np.abs(scaled).max(0), 1e-20) / 127
+    kernel = np.rint(scaled / scale)
+    bias = layer.bias.numpy() + grid.mean @ weights - ((grid.mean - grid.low) / grid.step) @ kernel * scale
+    return Product(kernel.astype(np.int8), scale, bias)
+
+
+def channel_grid(layers: list[Dense], seen: Observed) -> Grid | None:
+    """A step for each channel, if that is exact enough for all the layers that read this input."""
+
+    def grid(low: np.ndarray, high: np.ndarray, strength: float) -> Grid:
+        # A narrow channel gets room to spare, on each side in proportion to how far it reaches there.
+        widths = np.maximum(high - low, 1e-6)
+        spans = widths.max() * (np.maximum(widths, np.median(widths)) / widths.max()) ** strength
+        return Grid(np.maximum(low * spans / widths, low.min()), spans / LEVELS, seen.sample.mean(0), np.zeros(0, int))
+
+    errors = {
+        strength: max(_error(layer, grid(seen.low, seen.high, strength), seen.sample) for layer in layers)
+        for strength in _STRENGTHS
+    }
+    best = min(errors, key=errors.__getitem__)
+    return grid(*seen.extremes(), best) if errors[best] <= _MAX_ERROR else None
+
+
+def shared_grid(layer: Dense, seen: Observed) -> Grid | None:
+    """For GELU's output: one step for all channels but the largest, if that is exact enough."""
+
+    def grid(high: np.ndarray) -> Grid:
+        *_, highest = ranked = np.argsort(-high)[: math.ceil(len(high) * _OUTLIER_SHARE) + 1]
+        # The range is compiled into the kernel, for each number of tokens. With few ranges, layers share kernels.
+        span = 2 ** (math.ceil(2 * math.log2(max(high[highest], 1) * _HEADROOM)) / 2)
+        low, step = np.array([[_GELU_LOW], [span / LEVELS]], np.float32)
+        return Grid(low, step, seen.sample.mean(0), ranked[:-1])
+
+    return grid(seen.extremes()[1]) if _error(layer, grid(seen.high), seen.sample) <= _MAX_SHARED_ERROR else None
+
+
+def _error(layer: Dense, grid: Grid, rows: np.ndarray) -> float:
+    """The rows had no part in the grid's range, as those of later requests will not."""
+    weights, (kernel, scale, bias) = layer.kernel.numpy(), product(layer, grid)
+    exact = rows @ weights + layer.bias.numpy()
+    levels = np.clip(np.rint((rows - grid.low) / grid.step), 0, LEVELS)
+    found = levels @ kernel.astype(np.float32) * scale + bias + rows[:, grid.outliers] @ weights[grid.outliers]
+    # Row by row, or the huge outputs at [SEP] would hide the errors of all other tokens.
+    sizes = np.square(exact).sum(1)
+    return float(np.sqrt(np.mean(np.square(found - exact).sum(1) / np.maximum(sizes, np.median(sizes) + 1e-20))))

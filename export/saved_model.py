@@ -7,19 +7,19 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
-from bert_tf import formats, storage
-from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE, EXTRA_ASSETS, SETTINGS_SIGNATURE, WARMUP_FILE
-from bert_tf.data.answers import Arrays
+from bert_tf import storage
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
-from bert_tf.tasks.exported import ExportedModel
-from bert_tf.tasks.task_model import TaskModel, input_specs, trace
+from bert_tf.runtime.saved_model import open_saved_model
+from bert_tf.schema import formats
+from bert_tf.schema.formats import WARMUP_FILE
+from bert_tf.schema.inputs import Arrays
+from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE
+from bert_tf.tasks.model import TaskModel, input_specs, trace
 
-from .int8 import int8_layers
-from .measurement import AccuracyCheck
-from .precision import Arithmetic
+from .checks import AccuracyCheck, verify_export
+from .precision import LayerPrecision, int8_layers
 from .signatures import Signature, settings_signature, short_requests, signatures
-from .verification import verify_export
 
 
 @contextlib.contextmanager
@@ -38,22 +38,22 @@ def write_saved_model(
 ) -> None:
     settings = model.settings() | {"precision": precision}
     entry_points = signatures(model) | {SETTINGS_SIGNATURE: settings_signature(settings)}
-    arithmetic = Arithmetic(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
+    arithmetic = LayerPrecision(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
     if precision == "int8" and data:
         arithmetic.quantized = int8_layers(model, data.inputs)
     _save(folder, entry_points, arithmetic)
-    (folder / EXTRA_ASSETS).mkdir()
+    (folder / WARMUP_FILE).parent.mkdir()
     _write_warmup(folder / WARMUP_FILE, entry_points, short_requests(model))
     verify_export(folder, entry_points, is_exact=data is None)
     if data:
         settings |= {
             "cpu_features": _cpu_features(precision),
-            "measured": data.measure(ExportedModel.in_process(model.task, folder), max_loss),
+            "measured": data.measure(open_saved_model(model.task, folder), max_loss),
         }
     formats.SAVED_MODEL.write(folder, settings)
 
 
-def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: Arithmetic) -> None:
+def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: LayerPrecision) -> None:
     functions = {}
     for name, (function, samples) in entry_points.items():
         with arithmetic.applied(is_main_signature=name == DEFAULT_SIGNATURE):

@@ -3,18 +3,18 @@
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from bert_tf import formats
-from bert_tf.data.answers import Arrays
-from bert_tf.data.size_checks import limited, size_checks
-from bert_tf.data.texts import as_request, strings
-from bert_tf.tasks.task import Answers
-from bert_tf.tasks.task_model import TaskModel
-from bert_tf.tokenization.limits import REPLY_VALUES, VALUE_BYTES, unequal_shapes, wrong_axes
+from bert_tf.schema import formats
+from bert_tf.schema.inputs import Arrays, as_request, strings
+from bert_tf.schema.limits import REPLY_VALUES, VALUE_BYTES, unequal_shapes, wrong_axes
+from bert_tf.schema.task import IDS_SIGNATURE, TOKENIZE_SIGNATURE
+from bert_tf.settings import Settings
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization.size_checks import limited, size_checks
 
 
 class Signature(NamedTuple):
@@ -29,12 +29,12 @@ def signatures(model: TaskModel) -> dict[str, Signature]:
     for x in (*task.samples(plain), *task.samples(awkward)):
         columns = task.columns(x)
         found[task.signature(columns)].samples.append(as_request(columns))
-    found["tokenize"].samples.append({"text": strings(awkward, "text")})
+    found[TOKENIZE_SIGNATURE].samples.append({"text": strings(awkward, "text")})
 
     pairs = task.reads_pairs
     features = model.tokenizer(plain, plain if pairs else None, model.max_length)
     ids = {name: features[name].numpy() for name in ("token_ids", "segment_ids")[: 1 + pairs]}
-    found["from_ids"].samples.append(ids | {"length": features["padding_mask"].numpy().sum(1, np.int32)})
+    found[IDS_SIGNATURE].samples.append(ids | {"length": features["padding_mask"].numpy().sum(1, np.int32)})
     return {name: _checked(signature) for name, signature in found.items()}
 
 
@@ -43,7 +43,7 @@ def short_requests(model: TaskModel) -> list[Arrays]:
     return [as_request(model.task.columns(model.task.samples(["a " * count])[0])) for count in range(2, 64, 2)]
 
 
-def settings_signature(settings: dict[str, Any]) -> Signature:
+def settings_signature(settings: Settings) -> Signature:
     """A client cannot read the export's files. The input is there because batching needs rows."""
     stated = json.dumps(formats.SAVED_MODEL.stamped(settings))
 

@@ -9,23 +9,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from bert_tf import formats, storage
-from bert_tf.checkpoints.vocabulary import write_vocabulary
-from bert_tf.data.answers import Arrays
-from bert_tf.data.batching import Features, without_length_groups
+from bert_tf import storage
 from bert_tf.errors import InputError, listing
-from bert_tf.lite.flatbuffer import SIGNATURE
-from bert_tf.lite.model import MODEL_FILE, LiteModel
-from bert_tf.modeling.layers import ACTIVATIONS, Dense, sublayers
-from bert_tf.modeling.swapping import swapped
-from bert_tf.tasks.exported import ExportedModel
-from bert_tf.tasks.qa import QuestionAnswerer
-from bert_tf.tasks.task import Answers
-from bert_tf.tasks.task_model import TaskModel, input_specs, trace
+from bert_tf.internals import sublayers, swapped
+from bert_tf.modeling.layers import ACTIVATIONS, Dense
+from bert_tf.runtime.lite import LiteModel
+from bert_tf.schema import formats
+from bert_tf.schema.formats import MODEL_FILE
+from bert_tf.schema.inputs import Arrays
+from bert_tf.schema.task import IDS_SIGNATURE
+from bert_tf.tasks.model import Answers, TaskModel, input_specs, trace
+from bert_tf.tokenization.tokenizer import Features
+from bert_tf.tokenization.vocabulary import write_vocabulary
+from bert_tf.training.batching import without_length_groups
 
-from .measurement import AccuracyCheck
+from .checks import AccuracyCheck, compare_with_keras
 from .signatures import signatures
-from .verification import compare_with_keras
 
 
 @contextlib.contextmanager
@@ -39,30 +38,26 @@ def new_folder(folder: str) -> Iterator[str]:
 def write_tflite(model: TaskModel, folder: Path, precision: str, data: AccuracyCheck | None, max_loss: float) -> None:
     settings = model.settings() | {"precision": precision}
     entry_points = signatures(model)
-    _convert(model, entry_points[SIGNATURE].samples[0], precision, folder)
+    _convert(model, entry_points[IDS_SIGNATURE].samples[0], precision, folder)
     write_vocabulary(folder, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
     formats.TFLITE.write(folder, settings)
     export = LiteModel(folder)
     compare_with_keras(export.run, entry_points, is_exact=data is None)
     if data:
-        measured = data.measure(ExportedModel(model.task, export.run), max_loss)
+        measured = data.measure(export, max_loss)
         formats.TFLITE.write(folder, settings | {"measured": measured})
 
 
 def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> None:
     def from_ids(**ids: tf.Tensor) -> Answers:
-        features = model.tokens_from_ids(**ids)
-        if isinstance(model, QuestionAnswerer):  # The runner compares the spans of a long context's windows.
-            spans = model.window_spans(features)
-            return model.answer_from_spans(spans, features) | {"span": spans}
-        return model.answer_from_tokens(features)
+        return model.flatbuffer_outputs(model.tokens_from_ids(**ids))
 
     with _for_litert(model):
         function = trace(from_ids, input_specs(sample))
     root, saved = tf.Module(), folder / "saved_model"
     root.weights = list(function.variables)
-    tf.saved_model.save(root, str(saved), {SIGNATURE: function})
-    converter = tf.lite.TFLiteConverter.from_saved_model(str(saved), signature_keys=[SIGNATURE])
+    tf.saved_model.save(root, str(saved), {IDS_SIGNATURE: function})
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(saved), signature_keys=[IDS_SIGNATURE])
     if precision != "float32":
         # In int8, LiteRT gives each token a scale of its own as it runs, so no calibration is needed.
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
@@ -77,7 +72,7 @@ def _for_litert(model: TaskModel) -> Iterator[None]:
     """The static layout, and dense layers in the form that the converter makes builtin ops of."""
     encoder = model.encoder
 
-    def encode(inputs: Features, **options: Any) -> Any:
+    def encode(inputs: Features, **options: Any) -> Features:
         return type(encoder).call(encoder, inputs | {"example_ids": inputs["padding_mask"]}, **options)
 
     def plain(layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:

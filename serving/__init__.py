@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from bert_tf.lazy import lazy_names
+from bert_tf import lazy_names
 
 if TYPE_CHECKING:
     from .client import Client as Client
-    from .status import RequestError as RequestError
+    from .protocol import RequestError as RequestError
 
-_HOMES = {"Client": "client", "RequestError": "status"}
+_HOMES = {"Client": "client", "RequestError": "protocol"}
 __all__ = list(_HOMES)
 __getattr__ = lazy_names(__name__, _HOMES)

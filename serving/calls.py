@@ -1,20 +1,31 @@
 """Predict, Classify, Regress and MultiInference: from a request message to the graph's inputs, and back."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_serving.apis import classification_pb2, inference_pb2, input_pb2, predict_pb2, regression_pb2
+from tensorflow_serving.apis import (
+    classification_pb2,
+    inference_pb2,
+    input_pb2,
+    predict_pb2,
+    prediction_log_pb2,
+    regression_pb2,
+)
 
-from bert_tf.checkpoints.graph_model import DEFAULT_SIGNATURE
-from bert_tf.data.answers import Arrays
-from bert_tf.errors import listing
+from bert_tf.errors import InputError, listing
+from bert_tf.schema.formats import WARMUP_FILE
+from bert_tf.schema.inputs import Arrays
+from bert_tf.schema.task import DEFAULT_SIGNATURE
 
 from .limits import MAX_REQUEST_BYTES, REQUEST_VALUES, check
-from .proto_tensors import fill_tensor, to_array, unpacked_values
+from .protocol import Code, RequestError
 from .servable import Servable
-from .status import Code, RequestError
+from .tensors import fill_tensor, proto_to_array, unpacked_values
+
+_MAX_RECORDS = 1000
 
 
 class Call(NamedTuple):
@@ -43,7 +54,9 @@ def predict(servable: Servable, request: predict_pb2.PredictRequest) -> Call:
             fill_tensor(response.outputs[key], outputs[key], servable.settings.enable_serialization_as_tensor_content)
         return response
 
-    return Call(name, {key: to_array(key, value, signature.inputs[key].dtype) for key, value in given.items()}, respond)
+    return Call(
+        name, {key: proto_to_array(key, value, signature.inputs[key].dtype) for key, value in given.items()}, respond
+    )
 
 
 def classify(servable: Servable, request: classification_pb2.ClassificationRequest) -> Call:
@@ -128,3 +141,32 @@ def _serialized(given: input_pb2.Input) -> np.ndarray:
     if len(context) * len(examples) > MAX_REQUEST_BYTES:
         raise RequestError(f"With the context in each, the examples exceed the limit of {MAX_REQUEST_BYTES} bytes")
     return np.array([context + example.SerializeToString() for example in examples], object)
+
+
+def warm_up(servable: Servable) -> None:
+    """Replay the requests that a version carries, so that its first caller does not pay for setting the graph up."""
+    if not servable.settings.enable_model_warmup or not (file := servable.folder / WARMUP_FILE).is_file():
+        return
+    records = list(itertools.islice(tf.data.TFRecordDataset(str(file)).as_numpy_iterator(), _MAX_RECORDS + 1))
+    if len(records) > _MAX_RECORDS:
+        raise InputError(f"{file} has more than {_MAX_RECORDS} records")
+    for record in records:
+        log = prediction_log_pb2.PredictionLog.FromString(record)
+        for call in _logged_calls(servable, log) * max(servable.settings.num_request_iterations_for_warmup, 1):
+            call.respond(servable.run(call.signature, call.inputs))
+
+
+def _logged_calls(servable: Servable, log: prediction_log_pb2.PredictionLog) -> list[Call]:
+    match log.WhichOneof("log_type"):
+        case "predict_log":
+            return [predict(servable, log.predict_log.request)]
+        case "classify_log":
+            return [classify(servable, log.classify_log.request)]
+        case "regress_log":
+            return [regress(servable, log.regress_log.request)]
+        case "multi_inference_log":
+            for task in log.multi_inference_log.request.tasks:  # Whoever wrote it could not know the served name.
+                task.model_spec.name = servable.name
+            return multi_inference(servable, log.multi_inference_log.request)
+        case other:
+            raise InputError(f"a warm-up record is a {other}, which cannot be replayed")

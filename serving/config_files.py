@@ -45,8 +45,6 @@ _TYPES = _message_types()
 
 def read_models(settings: ServerSettings) -> dict[str, ModelConfig]:
     if not (path := settings.model_config_file):
-        if not settings.model_base_path:
-            raise InputError("give --model_base_path or --model_config_file")
         return {settings.model_name: ModelConfig(name=settings.model_name, base_path=settings.model_base_path)}
     file = _read(path, ModelServerConfig())
     if not file.HasField("model_config_list"):  # As in a file that is being written.

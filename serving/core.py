@@ -1,4 +1,4 @@
-"""What REST and gRPC share: admitting a request, queueing it, counting it."""
+"""What REST and gRPC share: admitting a request, queueing it, and counting it in Prometheus metrics."""
 
 import asyncio
 import contextlib
@@ -9,27 +9,63 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
-from absl import logging
+import prometheus_client
 
-from bert_tf.data.answers import Arrays
+from bert_tf.errors import log
+from bert_tf.schema.inputs import Arrays
+from bert_tf.schema.task import TOKENIZE_SIGNATURE
 
-from .batching import AUTOMATIC, unbatched
+from .batching import AUTOMATIC, Job, Queue, unbatched
 from .calls import Call
-from .costs import Cost
-from .limits import MAX_HELD_BYTES, MAX_HELD_REPLY_BYTES, MAX_RUN_WORK, Budget, Size
-from .metrics import Metrics
+from .limits import (
+    MAX_HELD_BYTES,
+    MAX_HELD_REPLY_BYTES,
+    MAX_RUN_WORK,
+    Budget,
+    Cost,
+    Run,
+    Size,
+    check_tokens,
+    needs_counting,
+    run_in_parts,
+)
 from .models import Models
-from .parts import Run, check_tokens, needs_counting, run_in_parts
-from .queues import Job, Queue
+from .protocol import Code, RequestError
 from .servable import Servable
 from .settings import ServerSettings
-from .status import Code, RequestError
 
+_PREFIX = ":tensorflow:serving:"
+_BUCKETS = [10 * 1.8**power for power in range(33)]
+
+_Result = TypeVar("_Result")
 _SMALL_BYTES = 2**15  # Converting this much takes the event loop less time than a thread would add.
 # A row cannot be split or stopped. Requests with one this long take turns, so that retries do not add up in memory.
 _LONG_ROW_WORK = 4 * MAX_RUN_WORK
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()
+        self._registry = registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=registry)
+
+        def histogram(name: str, help: str, labels: list[str], buckets: list[float]) -> prometheus_client.Histogram:
+            return prometheus_client.Histogram(
+                _PREFIX + name, help, ["model_name", *labels], registry=registry, buckets=buckets
+            )
+
+        # A Counter's name would get the suffix "_total".
+        self.request_count = prometheus_client.Gauge(
+            _PREFIX + "request_count", "Requests so far.", ["model_name", "status"], registry=registry
+        )
+        self.request_latency = histogram("request_latency", "Time in the server.", ["API", "entrypoint"], _BUCKETS)
+        self.runtime_latency = histogram("runtime_latency", "Time in queue and graph.", ["API", "runtime"], _BUCKETS)
+        self.batch_rows = histogram("batch_rows", "Rows in a run of the graph.", [], [2**power for power in range(14)])
+
+    def text(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,7 +117,7 @@ class Core:
         except Exception as error:
             code = Code.INTERNAL
             # The error's own text may quote the request.
-            logging.error("%s in %s:\n%s", type(error).__name__, api, "".join(traceback.format_tb(error.__traceback__)))
+            log.error("%s in %s:\n%s", type(error).__name__, api, "".join(traceback.format_tb(error.__traceback__)))
             raise RequestError(f"The server failed, with {type(error).__name__}", code) from None
         finally:
             self._in_flight -= 1
@@ -104,7 +140,7 @@ class Core:
         self._requests.release(ticket)
         self._replies.release(ticket)
 
-    async def convert(self, size: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def convert(self, size: int, function: Callable[..., _Result], *arguments: object) -> _Result:
         """Read or write a message. A large one goes to a thread, so that other requests are not kept waiting."""
         if size <= _SMALL_BYTES:
             return function(*arguments)
@@ -127,7 +163,9 @@ class Core:
             ticket.job = Job(run, inputs, size, (call.signature, batching.kind(inputs)))
             outputs = servable.as_if_alone(call.signature, await self._batched[servable].run(ticket.job))
         elif cost and size.rows * size.row_work > MAX_RUN_WORK:
-            outputs = await self._run_large(ticket, cost, size, run, functools.partial(servable.run, "tokenize"))
+            outputs = await self._run_large(
+                ticket, cost, size, run, functools.partial(servable.run, TOKENIZE_SIGNATURE)
+            )
         else:
             ticket.job = Job(run, inputs, size, kind=None)
             outputs = await self._unbatched[ticket.entrypoint].run(ticket.job)

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 from grpc.aio import ServicerContext as Context
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -19,7 +19,7 @@ from tensorflow_serving.apis import (
 from . import calls
 from .core import Core
 from .limits import MAX_REQUEST_BYTES, STALL_SECONDS
-from .status import Code, RequestError
+from .protocol import Code, RequestError
 
 _MAX_ERROR_BYTES = 1024
 _SERVICES = [
@@ -51,16 +51,16 @@ class _Services(prediction_service_pb2_grpc.PredictionServiceServicer, model_ser
     def __init__(self, core: Core) -> None:
         self._core, self._models = core, core.models
 
-    async def Predict(self, request: Any, context: Context) -> Any:
+    async def Predict(self, request: Message, context: Context) -> Message:
         return await self._infer("Predict", calls.predict, request, context)
 
-    async def Classify(self, request: Any, context: Context) -> Any:
+    async def Classify(self, request: Message, context: Context) -> Message:
         return await self._infer("Classify", calls.classify, request, context)
 
-    async def Regress(self, request: Any, context: Context) -> Any:
+    async def Regress(self, request: Message, context: Context) -> Message:
         return await self._infer("Regress", calls.regress, request, context)
 
-    async def MultiInference(self, request: Any, context: Context) -> Any:
+    async def MultiInference(self, request: Message, context: Context) -> Message:
         async with _reporting_errors(context):
             if not request.tasks:
                 raise RequestError("The MultiInferenceRequest has no tasks")
@@ -72,22 +72,22 @@ class _Services(prediction_service_pb2_grpc.PredictionServiceServicer, model_ser
                 results = [await self._core.answer(ticket, servable, call) for call in planned]
                 return inference_pb2.MultiInferenceResponse(results=results)
 
-    async def GetModelMetadata(self, request: Any, context: Context) -> Any:
+    async def GetModelMetadata(self, request: Message, context: Context) -> Message:
         async with _reporting_errors(context):
             if set(request.metadata_field) != {"signature_def"}:
                 raise RequestError('metadata_field must be "signature_def"')
             return self._models.find(request.model_spec).metadata()
 
-    async def GetModelStatus(self, request: Any, context: Context) -> Any:
+    async def GetModelStatus(self, request: Message, context: Context) -> Message:
         async with _reporting_errors(context):
             return self._models.status(request.model_spec)
 
-    async def HandleReloadConfigRequest(self, request: Any, context: Context) -> Any:
+    async def HandleReloadConfigRequest(self, request: Message, context: Context) -> Message:
         await context.abort(
             Code.UNIMPLEMENTED, "Callers cannot change the models; the server can poll its --model_config_file"
         )
 
-    async def _infer(self, api: str, plan: Callable[..., calls.Call], request: Any, context: Context) -> Any:
+    async def _infer(self, api: str, plan: Callable[..., calls.Call], request: Message, context: Context) -> Message:
         async with _reporting_errors(context):
             with self._core.request("GRPC", api, request.model_spec.name) as ticket:
                 self._core.hold(ticket, request.ByteSize())

@@ -1,26 +1,27 @@
 """One loaded version of a model. It may be any SavedModel, or one of our TFLite exports."""
 
+import json
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2
 
-from bert_tf import formats
-from bert_tf.checkpoints.graph_model import CALLERS_THREAD, DEFAULT_SIGNATURE, GraphModel
-from bert_tf.data.answers import Arrays
-from bert_tf.data.size_checks import size_check_nodes
 from bert_tf.errors import InputError, listing
 from bert_tf.hardware import CPUS, check_cpu
-from bert_tf.lite.model import is_lite_folder
+from bert_tf.runtime.lite import LiteModel, is_lite_folder
+from bert_tf.runtime.saved_model import CALLERS_THREAD, GraphModel
+from bert_tf.schema import formats
+from bert_tf.schema.inputs import Arrays
+from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE
+from bert_tf.tokenization.size_checks import size_check_nodes
 
-from .batching import AUTOMATIC, Batching
+from .batching import AUTOMATIC, CPUS_PER_BATCH, Batching
 from .config_files import read_batching
-from .costs import Cost, Rates
-from .limits import Size, checked_size
-from .lite_graph import LiteGraph
+from .limits import Cost, Rates, Size, checked_size
+from .protocol import Code, RequestError
 from .settings import ServerSettings
-from .status import Code, RequestError
 
 _CODES = {code.value[0]: code for code in Code}
 _WIDTH_OUTPUTS = ("count", "length")
@@ -106,3 +107,43 @@ class Servable:
 
 def _has_open_width(tensor: meta_graph_pb2.TensorInfo) -> bool:
     return tensor.tensor_shape.unknown_rank or tensor.tensor_shape.dim[1].size < 0
+
+
+class LiteGraph:
+    """Has `GraphModel`'s `signatures` and `run`."""
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        threads = threads or min(CPUS, CPUS_PER_BATCH)
+        self._model = LiteModel(folder, threads, interpreters=max(CPUS // threads, 1))
+        blanks = self._model.blank_requests | {SETTINGS_SIGNATURE: {"text": np.array([b""], object)}}
+        self.signatures = {
+            name: meta_graph_pb2.SignatureDef(
+                inputs=self._described(inputs),
+                outputs=self._described(self.run(name, inputs)),
+                method_name=tf.saved_model.PREDICT_METHOD_NAME,
+            )
+            for name, inputs in blanks.items()
+        }
+
+    def run(self, signature: str, inputs: Arrays) -> Arrays:
+        if signature == SETTINGS_SIGNATURE:
+            settings = json.dumps(formats.SAVED_MODEL.stamped(self._model.settings)).encode()
+            return {"settings": np.full(inputs["text"].shape, settings, object)}
+        try:
+            outputs = self._model.run(signature, inputs)
+        except InputError as error:
+            raise RequestError(str(error)) from None
+        encode = np.vectorize(str.encode, [object])
+        return {name: encode(values) if values.dtype == object else values for name, values in outputs.items()}
+
+    def _described(self, arrays: Arrays) -> dict[str, meta_graph_pb2.TensorInfo]:
+        """The second axis is open, unless it runs over the labels or a vector."""
+        fixed = {"embedding", *(["probabilities"] if "labels" in self._model.settings else [])}
+        described = {}
+        for name, values in arrays.items():
+            shape = [size if axis > 1 or (axis and name in fixed) else None for axis, size in enumerate(values.shape)]
+            dtype = tf.as_dtype(values.dtype).as_datatype_enum
+            described[name] = meta_graph_pb2.TensorInfo(
+                name=name, dtype=dtype, tensor_shape=tf.TensorShape(shape).as_proto()
+            )
+        return described

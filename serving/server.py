@@ -5,10 +5,9 @@ import logging as python_logging
 import signal
 import threading
 
-from absl import logging
 from aiohttp import web
 
-from bert_tf.errors import InputError, listing
+from bert_tf.errors import InputError, listing, log
 
 from .config_files import read_batching, read_metrics_path
 from .core import Core
@@ -74,7 +73,7 @@ async def _listen(core: Core, metrics_path: str | None) -> None:
         names = core.models.names
         path = f"/v1/models/{names[0] if len(names) == 1 else 'NAME'}"
         rest_address = f"REST at http://{address}:{rest_port}{path}" if rest_port else "no --rest_api_port"
-        logging.info("Serving %s: gRPC at %s:%d, %s", listing(names), address, port, rest_address)
+        log.info("Serving %s: gRPC at %s:%d, %s", listing(names), address, port, rest_address)
         await stop.wait()
         for site in list(rest.sites):
             await site.stop()

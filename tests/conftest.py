@@ -3,15 +3,13 @@ import json
 
 import hypothesis
 import pytest
-from absl import logging
 
 import bert_tf
-from bert_tf.cli.commands import COMMANDS
-from bert_tf.cli.main import define_flags
+from bert_tf.cli.main import run_command
 from bert_tf.pretraining.prepared import PreparedCorpus
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
-from tests.resources import SAMPLE, TINY
+from tests.resources import SAMPLE, TINY, new_model
 
 # Tests of strategies need several devices, which can only be asked for before TensorFlow starts.
 tf = importlib.import_module("tensorflow")
@@ -71,7 +69,8 @@ def small(tiny_tokenizer):
         config = bert_tf.BertConfig(
             num_hidden_layers=layers_deep, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout, **sizes
         )
-        return model_type(bert_tf.BertEncoder(config, pooler=bool(model_type.uses_pooler)), tiny_tokenizer, **settings)
+        encoder = bert_tf.BertEncoder(config, pooler=bool(model_type.uses_pooler))
+        return new_model(model_type, encoder, tiny_tokenizer, **settings)
 
     return make
 
@@ -120,14 +119,12 @@ def pretrainer(corpus):
 def command(capfd, caplog, tmp_path, monkeypatch):
     """Runs a command line in an empty folder, and returns its JSON lines. This process has TensorFlow loaded."""
     monkeypatch.chdir(tmp_path)
-    caplog.set_level("INFO", logging.get_absl_logger().name)
+    caplog.set_level("INFO", "bert_tf")
 
     def run(line):
         name, *arguments = line.split()
-        values = define_flags(COMMANDS[name])
-        values(["bert-tf", *arguments])
         caplog.clear()
-        importlib.import_module(f"bert_tf.cli.{name}").run(values)
+        run_command(name, arguments)
         output, errors = capfd.readouterr()
         run.stderr = "\n".join([*caplog.messages, errors])
         return [json.loads(line) for line in output.splitlines()]

@@ -49,8 +49,19 @@ def copy_source(target):
     return target
 
 
+def installed_copy(target):
+    """The source as it is installed, with `export` and `serving` inside `bert_tf`."""
+    for folder, home in FOLDERS.items():
+        shutil.copytree(ROOT / folder, target / home, ignore=shutil.ignore_patterns("__pycache__"))
+    return target
+
+
 def bert_tf_command(*arguments):
     return subprocess.run([BERT_TF, *map(str, arguments)], capture_output=True, text=True, timeout=600)
+
+
+def new_model(model_type, encoder, tokenizer, **settings):
+    return model_type(encoder, tokenizer, model_type.task_type.of(encoder.config, settings))
 
 
 def weights_of(model):

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import importlib
 import json
 import resource
 import shutil
@@ -15,17 +14,17 @@ import pytest
 import safetensors.numpy
 
 import bert_tf
-from bert_tf import formats, storage
-from bert_tf.cli.commands import COMMANDS
-from bert_tf.cli.main import define_flags
+from bert_tf import storage
+from bert_tf.cli.main import run_command
+from bert_tf.schema import formats
+from bert_tf.schema.classify import Classification
 from bert_tf.settings import stable_values
 from tests.resources import SAMPLE, TEXTS, assert_same
 
 
 def command(line):
     name, *arguments = line.split()
-    (values := define_flags(COMMANDS[name]))(["bert-tf", *arguments])
-    importlib.import_module(f"bert_tf.cli.{name}").run(values)
+    run_command(name, arguments)
 
 
 def contents(folder):
@@ -49,7 +48,7 @@ def written(tiny_tokenizer, tmp_path_factory):
     root = tmp_path_factory.mktemp("kinds")
     keras.utils.set_random_seed(0)
     encoder = bert_tf.BertEncoder(bert_tf.BertConfig(30522, 8, 1, 2, 8, initializer_range=0.3))
-    model = bert_tf.TextClassifier(encoder, tiny_tokenizer, labels=["a", "b"], pairs=False)
+    model = bert_tf.TextClassifier(encoder, tiny_tokenizer, Classification(labels=["a", "b"], pairs=False))
     model.save_pretrained(root / "model")
     model.export(root / "versions")
     model.export(root / "lite", format="tflite")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from bert_tf import InputError, storage
+from bert_tf import storage
+from bert_tf.errors import InputError
 
 
 @pytest.fixture(params=["{tmp}", "file://{tmp}", "ram://{name}"])

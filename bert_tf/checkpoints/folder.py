@@ -1,29 +1,40 @@
-"""The model folder: laid out for Hugging Face transformers, plus our own `bert_tf.json`."""
+"""Opens a model folder, and says what it holds. Nothing here imports TensorFlow."""
 
 import functools
-from collections.abc import Mapping
+import re
 from pathlib import Path
 
-import keras
+import huggingface_hub
 import numpy as np
-import tensorflow as tf
+import yaml
 
-from bert_tf import formats
-from bert_tf.checkpoints import adapters, names
-from bert_tf.checkpoints.config_file import check_adapter_config, check_adapter_tensors, parse_config
-from bert_tf.checkpoints.heads import current_settings
-from bert_tf.checkpoints.hub import locate, locate_weights
-from bert_tf.checkpoints.stated import stated_length
-from bert_tf.checkpoints.tensors import Tensors, open_safetensors, open_tensors
-from bert_tf.checkpoints.tokenizer_files import TokenizerFiles
-from bert_tf.checkpoints.vocabulary import read_vocabulary
-from bert_tf.errors import InputError, listing
-from bert_tf.formats import read_json
-
-Weights = Mapping[str, keras.Variable]
+from bert_tf.checkpoints.architectures import architecture, family_of, parse_config
+from bert_tf.checkpoints.sentence_transformers import read_activation, read_embedder
+from bert_tf.checkpoints.tensors import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Tensors,
+    check_adapter_config,
+    check_adapter_tensors,
+    is_adapter,
+    open_adapted,
+    open_safetensors,
+    open_tensors,
+)
+from bert_tf.errors import InputError, listing, log
+from bert_tf.hub import CARD, locate, locate_weights
+from bert_tf.modeling.config import MASKED_TOKEN_HEAD
+from bert_tf.readers.cells import label_name
+from bert_tf.schema import TASKS, formats, task_row
+from bert_tf.schema.formats import STAMP
+from bert_tf.schema.labels import placeholder_labels
+from bert_tf.settings import Settings, read_json
+from bert_tf.tokenization.vocabulary import MODULES_FILE, TokenizerFiles, read_vocabulary, stated_length
 
 _TOKEN_TABLE, _SEGMENT_TABLE = "embeddings.word_embeddings.weight", "embeddings.token_type_embeddings.weight"
 _OUTPUT_TABLES = ("cls.predictions.decoder.weight", "vocab_projector.weight")
+
+_SQUAD_2 = re.compile(r"squad[ _-]?v?\.?2(?!\d)", re.IGNORECASE)
 
 
 class Checkpoint:
@@ -35,15 +46,15 @@ class Checkpoint:
     def __init__(self, name_or_folder: str | Path, with_tokenizer: bool = True) -> None:
         self.name = str(name_or_folder)
         self.folder = locate(name_or_folder, weights=False)
-        self._is_adapter = (self.folder / adapters.CONFIG_FILE).is_file()
+        self._is_adapter = (self.folder / ADAPTER_CONFIG).is_file()
         stored = (formats.ADAPTER if self._is_adapter else formats.MODEL_FOLDER).read(self.folder)
         if self._is_adapter:
             if "base_fingerprint" not in stored:
                 raise InputError(
-                    f"{self.name} has an adapter that bert-tf did not write ({adapters.CONFIG_FILE});"
+                    f"{self.name} has an adapter that bert-tf did not write ({ADAPTER_CONFIG});"
                     " merge it into its base with PEFT first"
                 )
-            check_adapter_config(self.folder / adapters.CONFIG_FILE)
+            check_adapter_config(self.folder / ADAPTER_CONFIG)
         files = [file for name in ("config.json", "bert_config.json") if (file := self.folder / name).is_file()]
         if not files:
             raise InputError(
@@ -52,7 +63,7 @@ class Checkpoint:
             )
         self.description = read_json(files[0])
         self.config = parse_config(self.description, files[0])
-        self.settings = current_settings(stored, self.folder, self.description)
+        self.settings = _current_settings(stored, self.folder, self.description)
         self._gives_segments = True
         if with_tokenizer:
             read_vocabulary(self.folder, self.config.vocab_size)
@@ -62,10 +73,10 @@ class Checkpoint:
     def tensors(self) -> Tensors:
         folder = locate_weights(self.name, self.folder)
         if self._is_adapter:
-            if not adapters.is_adapter(folder):
-                raise InputError(f"{self.name} has {adapters.CONFIG_FILE}, so its only weights must be an adapter's")
-            check_adapter_tensors(folder / adapters.CONFIG_FILE, open_safetensors(folder / adapters.WEIGHTS_FILE, str))
-        tensors = adapters.open_adapted(folder) if self._is_adapter else open_tensors(folder)
+            if not is_adapter(folder):
+                raise InputError(f"{self.name} has {ADAPTER_CONFIG}, so its only weights must be an adapter's")
+            check_adapter_tensors(folder / ADAPTER_CONFIG, open_safetensors(folder / ADAPTER_WEIGHTS, str))
+        tensors = (open_adapted if self._is_adapter else open_tensors)(folder, family_of(self.config))
         if not self._gives_segments and (segments := tensors.get(_SEGMENT_TABLE)):
             # The model has only ever been given segment 0, so that is what a second text gets here too.
             tensors[_SEGMENT_TABLE] = lambda: segments()[[0] * len(segments())]
@@ -79,26 +90,52 @@ class Checkpoint:
     def has_layer(self, name: str) -> bool:
         return any(tensor.startswith(f"{name}.") for tensor in self.tensors)
 
-    def restore(self, weights: Weights) -> None:
-        """Fill every one of the weights, or say which tensor does not fit."""
-        if missing := [name for name in weights if name not in self.tensors]:
-            raise InputError(f"{self.name} lacks {listing(missing)}")
-        if f"{names.MASKED_TOKEN_HEAD}.bias" in weights:
-            self.check_tied()
-        for name, weight in weights.items():
-            tensor = self.tensors[name]()
-            transposed = weight.name == "kernel"
-            expected = tuple(weight.shape)[:: -1 if transposed else 1]
-            if tensor.shape != expected:
-                raise InputError(f"{self.name}: {name} has shape {tensor.shape}, but its config needs {expected}")
-            if tensor.dtype.kind in "biu":
-                raise InputError(f"{self.name}: {name} is of type {tensor.dtype}; quantized weights are not supported")
-            tensor = tensor.astype(np.float32, copy=False)
-            if not np.isfinite(tensor).all():
-                raise InputError(
-                    f"{self.name}: {name} holds NaN or infinity, so the file is damaged or the training diverged"
-                )
-            weight.assign(tf.transpose(tensor) if transposed else tensor)
+    @functools.cached_property
+    def task(self) -> str:
+        """That of its head. A checkpoint with no head at all is an embedder."""
+        if task := self.settings.get("task") or _described_task(self.folder, self.description):
+            return task
+        if self.has_layer("classifier"):
+            return _sequence_task(self.folder, self.description, len(self.labels))
+        return "qa" if self.has_layer("qa_outputs") else "fill_mask" if self.has_layer("cls") else "embed"
+
+    @property
+    def is_made_for_task(self) -> bool:
+        """Whether bert-tf or sentence-transformers saved it for its `task`, unlike a bare encoder."""
+        return "task" in self.settings or (self.folder / MODULES_FILE).is_file()
+
+    @property
+    def labels(self) -> list[str]:
+        """The names of the outputs of its `classifier` layer."""
+        if labels := _described_labels(self.folder, self.description):
+            return labels
+        bias = self.tensors.get("classifier.bias")
+        return placeholder_labels(len(bias()) if bias else 2)
+
+    @property
+    def embedder(self) -> Settings:
+        return read_embedder(self.folder)
+
+    @property
+    def activation(self) -> str | None:
+        return read_activation(self.folder, self.description)
+
+    @property
+    def predicts_masked_tokens(self) -> bool:
+        self.check_tied()
+        return self.has_layer(f"{MASKED_TOKEN_HEAD}.transform") and not self.config.is_decoder
+
+    @property
+    def names_squad_2(self) -> bool:
+        """Whether the model's card says that it learnt from SQuAD 2.0, where some questions have no answer."""
+        if not (card := self.folder / CARD).is_file():
+            return False
+        try:
+            listed = str((huggingface_hub.metadata_load(card) or {}).get("datasets"))
+        except (ValueError, yaml.YAMLError):
+            listed = ""
+        # The card of a SQuAD 1.1 model may well mention 2.0, so its list of training data decides if that has either.
+        return bool(_SQUAD_2.search(listed if "squad" in listed.lower() else card.read_text("utf-8", "replace")))
 
     def check_tied(self) -> None:
         """Our masked-token head scores tokens with the token table, where transformers can have a table of its own."""
@@ -107,3 +144,60 @@ class Checkpoint:
         for name in self.tensors.keys() & _OUTPUT_TABLES:
             if not np.array_equal(self.tensors[name](), self.tensors[_TOKEN_TABLE]()):
                 raise InputError(f"{self.name}: {name} differs from the token table, which is not supported")
+
+
+def _current_settings(stored: Settings, folder: Path, description: Settings) -> Settings:
+    """What `bert_tf.json` has `stored`, less whatever the files that other tools edit now state otherwise."""
+    stated: Settings = {"max_length": stated_length(folder) or stored.get("max_length")}
+    if "task" in stored:
+        task, labels = _described_task(folder, description), _described_labels(folder, description)
+        if task and task == task_row(stored["task"]).schema.described_as and not (folder / MODULES_FILE).is_file():
+            task = stored["task"]
+        if task not in (None, stored["task"]) or len(labels) not in (0, len(stored.get("labels", labels))):
+            log.warning("%s is ignored: the folder now holds another head than it describes.", folder / STAMP)
+            return {}
+        stated |= {"labels": labels} if labels else {}
+    if stored.get("task") == "embed" and (embedder := read_embedder(folder)):
+        stated |= embedder | {"layers": "last"}
+    if stored.get("task") == "regress":
+        stated["activation"] = read_activation(folder, description) or "identity"
+    if stored.get("objective") == "left_to_right" and not description.get("is_decoder"):
+        stated["objective"] = "masked"
+    if stale := [name for name in stated if name in stored and stored[name] != stated[name]]:
+        log.warning("The model's other files overrule %s of %s.", listing(stale), folder / STAMP)
+    return {name: value for name, value in stored.items() if name not in stale}
+
+
+def _described_task(folder: Path, description: Settings) -> str | None:
+    """Nothing where only the tensors can tell."""
+    name = architecture(description)
+    if name.endswith("ForSequenceClassification"):
+        count = len(_described_labels(folder, description)) or description.get("num_labels", 2)
+        return _sequence_task(folder, description, count)
+    name = name.replace("ForPreTraining", "ForMaskedLM")
+    heads = ((task, row.schema.transformers_head) for task, row in TASKS.items())
+    task = next((task for task, head in heads if head.startswith("For") and name.endswith(head)), None)
+    if (folder / MODULES_FILE).is_file() and task in (None, "fill_mask"):
+        return "embed"
+    return task or ("embed" if name else None)
+
+
+def _sequence_task(folder: Path, description: Settings, outputs: int) -> str:
+    problem, activation = description.get("problem_type"), read_activation(folder, description)
+    if problem == "multi_label_classification" or (activation == "sigmoid" and outputs > 1):
+        task, applied = "multi_label", ["sigmoid"]
+    elif problem == "regression" or outputs == 1:
+        task, applied = "regress", ["sigmoid", "tanh"]
+    else:
+        task, applied = "classify", ["softmax"]
+    if activation not in (None, "identity", *applied):
+        raise InputError(f'{folder}: activation_fn "{activation}" is not supported in a head with {outputs} outputs')
+    return task
+
+
+def _described_labels(folder: Path, description: Settings) -> list[str]:
+    names_by_id = description.get("id2label") or {}
+    ids = [str(index) for index in range(len(names_by_id))]
+    if not isinstance(names_by_id, dict) or names_by_id.keys() != set(ids):
+        raise InputError(f"{folder / 'config.json'}: id2label must name each id from 0 to {len(ids) - 1}")
+    return [label_name(names_by_id[index]) for index in ids]

@@ -4,29 +4,24 @@ import contextlib
 import dataclasses
 import fnmatch
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from absl import flags, logging
+from absl import flags
 
 from bert_tf import storage
-from bert_tf.cli.commands import SETTINGS, typed_flags
-from bert_tf.cli.served import served_model
-from bert_tf.data.labelled import Labelled
-from bert_tf.data.labels import discover_labels
-from bert_tf.errors import InputError, RowError, counted, listing, printable, quoted
+from bert_tf.cli.flags import typed_flags
+from bert_tf.errors import InputError, RowError, counted, listing, log, printable, quoted
 from bert_tf.readers.corpus import read_running_text
-from bert_tf.readers.glue import GLUE
 from bert_tf.readers.layouts import DataFile
 from bert_tf.readers.reading import Reading
 from bert_tf.readers.sources import Example, Source
-from bert_tf.readers.spans import Span
 from bert_tf.readers.table import NoLabelsError
-from bert_tf.serving.addresses import is_address
-from bert_tf.tasks.answering import Answerer
-from bert_tf.tasks.loading import load
-from bert_tf.tasks.task import Task
+from bert_tf.schema import GLUE
+from bert_tf.schema.labels import LabelledData, discover_labels
+from bert_tf.schema.metrics import Scores
+from bert_tf.schema.task import LabelTask, Task
 
 TRAIN, DEV, TEST = ("train*",), ("dev*", "val*"), ("test*",)
 
@@ -37,28 +32,21 @@ class LabelledFile(NamedTuple):
     named_labels: Sequence[str] = ()  # In order, where the file gives them one.
 
     @property
-    def texts(self) -> list[Any]:
+    def texts(self) -> list[object]:
         return [example.texts for example in self.examples]
 
     @property
-    def labels(self) -> list[Any] | None:
+    def labels(self) -> list[object] | None:
         labels = [example.label for example in self.examples]
         return None if labels[0] is None else labels
 
-    def checked_by(self, model: Answerer) -> Labelled:
+    def checked_by(self, task: Task) -> LabelledData:
         with naming_lines(self.source, self.examples):
-            return model.labelled(self.texts, self.labels).held()
+            return task.labelled(self.texts, self.labels)
 
 
 def task_name(values: flags.FlagValues) -> str | None:
     return GLUE[values.task].task if values.task in GLUE else values.task
-
-
-def load_model(values: flags.FlagValues) -> Any:
-    task, settings = task_name(values), typed_flags(values, SETTINGS)
-    if is_address(values.model):
-        return served_model(values.model, task, settings)
-    return load(values.model, task, **settings)
 
 
 def sources(
@@ -67,14 +55,16 @@ def sources(
     """What the model's task settles, such as whether it reads pairs, need not be given as a flag."""
     fields = [field.name for field in dataclasses.fields(Source)]
     options = {name: getattr(task, name) for name in fields if hasattr(task, name)} | typed_flags(values, fields)
-    return [Source(file, **options) for path in paths for file in _files_for(path, patterns)]
+    found = [Source(file, **options) for path in paths for file in _files_for(path, patterns)]
+    for source in found:
+        source.check_exists()
+    return found
 
 
 def one_source(path: str, patterns: Sequence[str], values: flags.FlagValues, task: Task | None = None) -> Source:
     first, *others = sources([path], patterns, values, task)
     if others:
         raise InputError(f"{path} has several files to choose from, such as {Path(first.path).name}; give one")
-    first.check_exists()
     return first
 
 
@@ -103,22 +93,22 @@ def read_labelled(file: Source | DataFile, task_type: type[Task]) -> LabelledFil
     if not task_type.needs_labels:
         reading = Reading(file.source, lambda: iter(read_running_text(file.source)), {"text": "all running text"})
     else:
-        reading = file.read(task_type.name)
+        reading = file.read(task_type.layout)
     return LabelledFile(file.source, _read_whole(reading, task_type, reading), reading.labels)
 
 
-def read_unlabelled(source: Source, task_type: type[Task]) -> list[Any]:
+def read_unlabelled(source: Source, task_type: type[Task]) -> list[object]:
     """Texts to learn from or to measure on, so empty lines are left out."""
     if not task_type.needs_labels:
         return read_labelled(source, task_type).texts
-    reading = DataFile(source, labelled=False).read(task_type.name)
+    reading = DataFile(source, labelled=False).read(task_type.layout)
     filled = (example for example in reading if any(map(str.strip, map(str, example.texts))))
     return [example.texts for example in _read_whole(reading, task_type, filled)]
 
 
-def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], list[Any] | None]:
+def read_maybe_labelled(source: Source, task: Task) -> tuple[list[object], list[object] | None]:
     """The texts, and their checked labels if the file has a column of them. Then every row needs its label."""
-    task, file = model.task, DataFile(source)
+    file = DataFile(source)
     if task.metrics and task.needs_labels and (source.label_column or not file.is_plain_text()):
         try:
             _check_scorable(source, task)
@@ -126,16 +116,16 @@ def read_maybe_labelled(source: Source, model: Answerer) -> tuple[list[Any], lis
         except NoLabelsError as error:
             if source.label_column:
                 raise
-            logging.warning("The file is taken to have no labels: %s", error)
+            log.warning("The file is taken to have no labels: %s", error)
         else:
-            labelled.checked_by(model)
+            labelled.checked_by(task)
             return labelled.texts, labelled.labels
     return read_unlabelled(source, type(task)), None
 
 
 def _check_scorable(source: Source, task: Task) -> None:
     """An embedder is scored on pairs, so to it the labels of single texts are none."""
-    first = next(iter(DataFile(source, labelled=False).read(task.name)))
+    first = next(iter(DataFile(source, labelled=False).read(task.layout)))
     try:
         task.labelled_columns([first.texts])
     except InputError as error:
@@ -146,16 +136,11 @@ def _read_whole(reading: Reading, task_type: type[Task], rows: Iterable[Example]
     if not (examples := list(rows)):
         raise InputError(f"{reading.source.path} is empty")
     found = counted(len(examples), "example")
-    if examples[0].label is not None and task_type.own_settings({"labels": ()}):
-        names = discover_labels(name for example in examples for name in label_names(example.label))
+    if examples[0].label is not None and issubclass(task_type, LabelTask):
+        names = discover_labels(name for example in examples for name in task_type.names_in(example.label))
         found += f" with {counted(len(names), 'label')}: {listing(names)}"
     describe(reading, task_type.name, examples[0], f" {found}.")
     return examples
-
-
-def label_names(label: str | list[str] | list[Span]) -> list[str]:
-    """Those in one example."""
-    return [label] if isinstance(label, str) else [each.type if isinstance(each, Span) else each for each in label]
 
 
 def describe(reading: Reading, task: str, first: Example, counts: str = "") -> None:
@@ -167,12 +152,12 @@ def describe(reading: Reading, task: str, first: Example, counts: str = "") -> N
 
     example = shown(first.texts) + ("" if first.label is None else f" -> {shown(first.label)}")
     place = f"{reading.source.unit.title()} {first.line}"
-    logging.info(
+    log.info(
         '%s, for the task "%s":%s\n  %s\n  %s: %s', reading.source.path, task, counts, reading.summary(), place, example
     )
 
 
-def with_further_files(files: Sequence[LabelledFile], metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def with_further_files(files: Sequence[LabelledFile], metrics: Sequence[Scores]) -> Mapping[str, object]:
     """The first file's metrics, with those of each further file under its name."""
     stems = [Path(file.source.path).stem for file in files]
     names = stems if len(set(stems)) == len(stems) else [str(file.source.path) for file in files]

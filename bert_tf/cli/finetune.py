@@ -1,107 +1,185 @@
-"""`bert-tf finetune`"""
+"""`bert-tf finetune` and `bert-tf distill`. Both read and check their files before TensorFlow starts."""
 
 import contextlib
 import dataclasses
 import json
 import sys
-from typing import Any
+import time
+from typing import TYPE_CHECKING
 
-import keras
-import tensorflow as tf
-from absl import flags, logging
+from absl import flags
 
+from bert_tf import storage
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.heads import stored_labels, stored_task
-from bert_tf.cli.commands import SETTINGS, typed_flags
 from bert_tf.cli.files import (
     DEV,
     TRAIN,
     LabelledFile,
+    naming_lines,
     one_source,
     read_labelled,
+    read_maybe_labelled,
+    read_unlabelled,
     sources,
     task_name,
     with_further_files,
 )
-from bert_tf.cli.head_labels import head_labels
-from bert_tf.cli.outputs import claimed, save_run
-from bert_tf.cli.recipes import fit_options, typed_recipe
-from bert_tf.errors import InputError, listing
-from bert_tf.readers.glue import GLUE
+from bert_tf.cli.flags import SETTINGS, typed_flags
+from bert_tf.cli.outputs import CHECKPOINTS, check_folders, claimed, save_run
+from bert_tf.errors import InputError, listing, log
 from bert_tf.readers.layouts import DataFile
-from bert_tf.tasks.label_model import LabelModel
-from bert_tf.tasks.loading import TASKS
-from bert_tf.tasks.pooled import TextModel
-from bert_tf.tasks.task_model import TaskModel
-from bert_tf.training.epochs import EpochScores, check_metric
-from bert_tf.training.recipe import Recipe
-from bert_tf.training.strategies import create_strategy
+from bert_tf.runtime.loading import find_trainable
+from bert_tf.schema import GLUE, check_teacher, task_row
+from bert_tf.schema.inputs import Columns, row_count
+from bert_tf.schema.labels import LabelledData
+from bert_tf.schema.metrics import Scores
+from bert_tf.schema.task import LabelTask, Task, TextTask
+from bert_tf.settings import Settings
+from bert_tf.training.recipe import Recipe, check_metric
+
+if TYPE_CHECKING:
+    from bert_tf.tasks.model import TaskModel
+    from bert_tf.training.resume import EpochScores
+
+_TIMED_ROWS = 256
 
 
-def run(values: flags.FlagValues) -> None:
-    recipe = typed_recipe(values, values.task if values.task in GLUE else None)
-    strategy = create_strategy(values.strategy, values.tpu)
+def finetune(values: flags.FlagValues) -> None:
+    recipe = _recipe(values, values.task if values.task in GLUE else None)
     if values.adapter_out and not recipe.lora_rank:
         raise InputError("--adapter_out needs --lora_rank")
-    with claimed(values.out, strategy, values.adapter_out):
-        _finetune(values, recipe, strategy)
-
-
-def _finetune(values: flags.FlagValues, recipe: Recipe, strategy: tf.distribute.Strategy) -> None:
+    check_folders(values, values.adapter_out)
     file = DataFile(one_source(values.train, TRAIN, values))
+    layout = None if values.task else file.task()
     checkpoint = Checkpoint(values.model)
-    model_type = TASKS[task_name(values) or _settled_task(file, checkpoint)]
-    check_metric(recipe.keep_best, model_type.task_type.metrics, bool(values.dev))
-    train = read_labelled(file, model_type.task_type)
-
-    keras.utils.set_random_seed(recipe.seed)
-    with strategy.scope():
-        model = _new_model(model_type, checkpoint, train, values)
-    pairs = isinstance(model, TextModel) and len(train.examples[0].texts) > 1
+    row = task_row(task_name(values) or _settled_task(str(layout), checkpoint))
+    check_metric(recipe.keep_best, row.schema.metrics, bool(values.dev))
+    train = read_labelled(file, row.schema)
+    task, keeps_head = row.schema.for_checkpoint(checkpoint, _settings(row.schema, checkpoint, train, values))
+    train_data = train.checked_by(task)
+    pairs = isinstance(task, TextTask) and "text_pair" in train_data.columns
     dev = [
-        read_labelled(dataclasses.replace(source, pairs=pairs or None), model_type.task_type)
-        for source in sources(values.dev or [], DEV, values, model.task)
+        read_labelled(dataclasses.replace(source, pairs=pairs or None), row.schema)
+        for source in sources(values.dev or [], DEV, values, task)
     ]
-    train_data, *dev_data = (file.checked_by(model) for file in (train, *dev))
-    if any(data.columns.keys() != train_data.columns.keys() for data in dev_data):
+    dev_data = [file.checked_by(task) for file in dev]
+    if any(("text_pair" in data.columns) != ("text_pair" in train_data.columns) for data in dev_data):
         raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
 
-    scores = EpochScores(lambda: model.validate(dev_data[0]), recipe.keep_best, dev_data[0] if dev else None)
-    with contextlib.redirect_stdout(sys.stderr):
-        history = model.fit(train.texts, train.labels, **fit_options(recipe, values.out, scores if dev else None))
-    save_run(model, values.out, strategy, values.adapter_out)
+    with claimed(values, values.adapter_out) as strategy:
+        _set_seed(recipe)
+        with strategy.scope():
+            model = row.model_type().assemble(checkpoint, task, keeps_head)
+        scores = _epoch_scores(model, recipe, dev_data[0] if dev else None)
+        with contextlib.redirect_stdout(sys.stderr):
+            history = model.fit(train.texts, train.labels, **_fit_arguments(recipe, values.out, scores))
+        save_run(model, values.out, values.adapter_out)
 
-    further = [model.task.report(model, data.columns, data.truths).metrics for data in dev_data[1:]]
-    summary = {"train_loss": history.history["loss"][-1], "steps": int(model.optimizer.iterations.numpy())}
-    summary["resumed_from_step"] = model.resumed_from_step
+    further = [model.predictor.report_on(data).metrics for data in dev_data[1:]]
+    summary = {"train_loss": history.history["loss"][-1], **_steps(model)}
     summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
-    print(json.dumps((with_further_files(dev, [scores.scores, *further]) if dev else {}) | summary))
+    print(json.dumps({**(with_further_files(dev, [scores.scores, *further]) if dev else {}), **summary}))
 
 
-def _settled_task(file: DataFile, checkpoint: Checkpoint) -> str:
-    """The file decides. Where it is a plain table, a model that was fine-tuned for another kind of label does."""
-    task, own = file.task(), checkpoint.settings.get("task")
-    if task == "classify" and own in ("regress", "multi_label"):
-        task = own
-    elif task == "regress" and stored_task(checkpoint) == "embed" and (checkpoint.folder / "modules.json").is_file():
-        task = "embed"
-    logging.info('The task is taken to be "%s"; --task names another.', task)
+def distill(values: flags.FlagValues) -> None:
+    recipe = _recipe(values, "distill")
+    check_folders(values)
+    task, load_teacher = find_trainable(values.teacher, task_name(values), typed_flags(values, SETTINGS))
+    check_teacher(task)
+    check_metric(recipe.keep_best, task.metrics, bool(values.dev))
+    x, y = read_maybe_labelled(one_source(values.train, TRAIN, values, task), task)
+    dev = read_labelled(one_source(values.dev, DEV, values, task), type(task)).checked_by(task) if values.dev else None
+    unlabelled = None
+    if values.unlabelled:
+        source = one_source(values.unlabelled, ("*",), values, task)
+        if source.suffix == ".txt":  # The column flags are for the other files.
+            source = dataclasses.replace(source, text_column=None, text_pair_column=None, header=None)
+        unlabelled = read_unlabelled(dataclasses.replace(source, label_column=None), type(task))
+
+    with claimed(values) as strategy:
+        from bert_tf import distillation
+
+        _set_seed(recipe)
+        with strategy.scope():
+            student = distillation.student_for(teacher := load_teacher(), values.student)
+        scores = _epoch_scores(student, recipe, dev)
+        log.info("Training on %d examples.", len(x) + len(unlabelled or []))
+        weights = typed_flags(values, [field.name for field in dataclasses.fields(distillation.LossWeights)])
+        with contextlib.redirect_stdout(sys.stderr):
+            distillation.distill(
+                teacher, student, x, y, unlabelled, **weights, **_fit_arguments(recipe, values.out, scores)
+            )
+        save_run(student, values.out)
+
+    columns, teachers = (dev.columns, teacher.predictor.report_on(dev).metrics) if dev else (task.columns(x), {})
+    both = {"teacher": teachers | _cost(teacher, columns), "student": scores.scores | _cost(student, columns)}
+    print(f"{'':22}{'teacher':>12}{'student':>12}", file=sys.stderr)
+    for key in both["student"]:
+        print(f"{key:22}" + "".join(f"{round(figures[key], 4):12,}" for figures in both.values()), file=sys.stderr)
+    print(json.dumps({**scores.scores, **_steps(student), **both}))
+
+
+def _recipe(values: flags.FlagValues, default: str | None) -> Recipe:
+    recipe = Recipe.from_file(name) if (name := values.config or default) else Recipe()
+    changes = {"seed": recipe.seed or 0, **typed_flags(values, [field.name for field in dataclasses.fields(Recipe)])}
+    if values.epochs is not None:
+        changes.setdefault("max_steps", None)
+    return dataclasses.replace(recipe, **changes)
+
+
+def _settled_task(layout: str, checkpoint: Checkpoint) -> str:
+    """The file decides, unless the model was made for another task that such a file suits too."""
+    keeps_task = checkpoint.is_made_for_task and layout in task_row(checkpoint.task).schema.takes_over
+    task = checkpoint.task if keeps_task else layout
+    log.info('The task is taken to be "%s"; --task names another.', task)
     return task
 
 
-def _new_model(
-    model_type: type[TaskModel], checkpoint: Checkpoint, train: LabelledFile, values: flags.FlagValues
-) -> TaskModel:
-    settings: dict[str, Any] = typed_flags(values, SETTINGS)
-    if issubclass(model_type, TextModel):
-        settings["pairs"] = None  # The file settles it.
-    if model_type.task_type.name == "tag":
-        settings["document_context"] = train.source.document_context
-    if issubclass(model_type, LabelModel):
-        stored = stored_labels(checkpoint) if model_type.has_head(checkpoint) else []
-        settings["labels"] = head_labels(model_type.task_type.name, train, stored)
+def _settings(schema: type[Task], checkpoint: Checkpoint, train: LabelledFile, values: flags.FlagValues) -> Settings:
+    # Whatever the stored head read, the file settles these two.
+    settings = schema.own_settings({"pairs": None, "document_context": train.source.document_context})
+    if issubclass(schema, LabelTask):
+        stored = checkpoint.labels if schema.has_head(checkpoint) else []
+        with naming_lines(train.source, train.examples):
+            settings["labels"] = schema.labels_for(train.examples, train.source.labels, train.named_labels, stored)
     elif values.labels:
-        raise InputError(f'the task "{model_type.task_type.name}" has no --labels')
+        raise InputError(f'the task "{schema.name}" has no --labels')
     labels = f" with {len(settings['labels'])} labels: {listing(settings['labels'])}" if "labels" in settings else "."
-    logging.info("Training on %d examples%s", len(train.examples), labels)
-    return model_type.from_checkpoint(checkpoint, **settings)
+    log.info("Training on %d examples%s", len(train.examples), labels)
+    return settings | typed_flags(values, SETTINGS)
+
+
+def _set_seed(recipe: Recipe) -> None:
+    import keras
+
+    keras.utils.set_random_seed(recipe.seed)
+
+
+def _epoch_scores(model: "TaskModel", recipe: Recipe, dev: LabelledData | None) -> "EpochScores":
+    """It takes the place of Keras's validation, which would read the dev file once more for an unused loss."""
+    from bert_tf.training.resume import EpochScores
+
+    return EpochScores(lambda: model.validate(dev) if dev else {}, recipe.keep_best, dev)
+
+
+def _fit_arguments(recipe: Recipe, out: str, scores: "EpochScores") -> Settings:
+    return {
+        "recipe": dataclasses.replace(recipe, keep_best=None),
+        "checkpoint_folder": storage.join(out, CHECKPOINTS),
+        "callbacks": [scores] if scores.data else [],
+        "verbose": 1 if sys.stderr.isatty() else 2,
+    }
+
+
+def _steps(model: "TaskModel") -> dict[str, int]:
+    return {"steps": int(model.optimizer.iterations.numpy()), "resumed_from_step": model.resumed_from_step}
+
+
+def _cost(model: "TaskModel", columns: Columns) -> Scores:
+    timed = {name: values[:_TIMED_ROWS] for name, values in columns.items()}
+    for _ in range(2):  # The first time holds tracing.
+        start = time.perf_counter()
+        model.predict(timed, verbose=0)
+    speed = {"examples_per_second": round(row_count(timed) / (time.perf_counter() - start), 1)}
+    size = {"parameters": model.count_params(), "megabytes": round(model.count_params() * 4 / 1e6, 1)}
+    return size | speed

@@ -1,74 +1,124 @@
-"""The entry point of `bert-tf`."""
+"""The entry point of `bert-tf`. It imports little, and starts TensorFlow only when a command asks for it."""
 
+import contextlib
+import gc
 import importlib
+import logging
 import os
+import re
 import signal
 import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from absl import app, flags
+from absl import flags
 
-from bert_tf.cli.commands import COMMANDS, Command
-from bert_tf.cli.startup import start_quietly
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, log
 
+# The module that has a function of the command's name, and what the command does.
+COMMANDS = {
+    "vocab": ("pretrain", "Learn a WordPiece vocabulary from text."),
+    "prepare": (
+        "pretrain",
+        "Tokenize text into shards for pretraining. The same command finishes one that was cut short.",
+    ),
+    "pretrain": ("pretrain", "Pretrain a BERT on text, from scratch or from a pretrained model."),
+    "finetune": ("finetune", "Fine-tune a pretrained model on a labelled file."),
+    "distill": ("finetune", "Train a small model to follow a fine-tuned one, and compare the two."),
+    "evaluate": ("evaluate", "Score a model on a labelled file, as one JSON line."),
+    "predict": ("evaluate", "Print a JSON line of predictions for each row of a file."),
+    "export": ("deploy", "Write a SavedModel that takes raw text, or a TFLite folder."),
+    "serve": ("deploy", "Serve SavedModels and TFLite exports over TF Serving's gRPC and REST interfaces."),
+}
 _HELP = {"-h", "-help", "--help", "help"}
 _USAGE_ERROR = 2
+
+# Keras loads each of these that is installed, for features that no command uses.
+_UNUSED_BY_COMMANDS = ("matplotlib", "pandas", "scipy", "sklearn")
 
 
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in _HELP:
         print("Usage: bert-tf COMMAND [--help]\n")
-        print("\n".join(f"  {key:10}{command.summary}" for key, command in COMMANDS.items()))
+        print("\n".join(f"  {key:10}{summary}" for key, (_, summary) in COMMANDS.items()))
         return
+    start_log()
     try:
-        if name not in COMMANDS:
-            raise flags.Error(f'unknown command "{name}"; the commands are: {", ".join(COMMANDS)}')
-        values = define_flags(COMMANDS[name])
-        if not _HELP.isdisjoint(argument for argument in arguments if argument.startswith("-")):
-            print(_help(name, values))
-            return
-        if stray := values(["bert-tf", *arguments])[1:]:
-            raise flags.Error(f'unexpected argument "{stray[0]}"; values follow a flag, as in --model NAME')
-    except flags.Error as error:
-        print(f"bert-tf: {error}", file=sys.stderr)
-        sys.exit(_USAGE_ERROR)
-    app.run(lambda _: _run(name, values), argv=["bert-tf"])
-
-
-def define_flags(command: Command) -> flags.FlagValues:
-    values = flags.FlagValues()
-    values.set_gnu_getopt()
-    for flag in command.flags:
-        flag.define(flag.name, flag.default, flag.help, flag_values=values)
-        if flag.required:
-            flags.register_validator(flag.name, bool, "this flag is required", flag_values=values)
-    return values
-
-
-def _help(name: str, values: flags.FlagValues) -> str:
-    lines = [f"Usage: bert-tf {name} FLAGS", "", COMMANDS[name].summary, ""]
-    for flag in COMMANDS[name].flags:
-        note = " (required)" if flag.required else "" if flag.default in (None, "") else f" (default: {flag.default})"
-        lines += [f"  --{flag.name}", f"      {values[flag.name].help}{note}"]
-    return "\n".join(lines)
-
-
-def _run(name: str, values: flags.FlagValues) -> int:
-    if name in ("evaluate", "predict"):
-        # Each such thread keeps 300 MB of oneDNN's kernels for the shapes that it has met, and one is as fast.
-        os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
-    try:
-        start_quietly()
-        importlib.import_module(f"bert_tf.cli.{name}").run(values)
+        run_command(name, arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader of our output, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except (InputError, OSError) as error:
+        sys.exit(128 + signal.SIGPIPE)
+    except (flags.Error, InputError, OSError) as error:
         print(f"bert-tf: {error}", file=sys.stderr)
-        return 1
+        sys.exit(_USAGE_ERROR if isinstance(error, flags.Error) else 1)
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    return 0
+        sys.exit(128 + signal.SIGINT)
+
+
+def run_command(name: str, arguments: Sequence[str]) -> None:
+    from bert_tf.cli.flags import define_flags, flags_help
+
+    if name not in COMMANDS:
+        raise flags.Error(f'unknown command "{name}"; the commands are: {", ".join(COMMANDS)}')
+    (module, summary), values = COMMANDS[name], define_flags(name)
+    if not _HELP.isdisjoint(argument for argument in arguments if argument.startswith("-")):
+        print(f"Usage: bert-tf {name} FLAGS\n\n{summary}\n\n{flags_help(name)}")
+        return
+    if stray := values(["bert-tf", *arguments])[1:]:
+        raise flags.Error(f'unexpected argument "{stray[0]}"; values follow a flag, as in --model NAME')
+    if name in ("evaluate", "predict"):
+        # Each such thread keeps 300 MB of oneDNN's kernels for the shapes that it has met, and one is as fast.
+        os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+    if any("://" in argument and not re.search("https?://", argument, re.IGNORECASE) for argument in arguments):
+        start_tensorflow()  # gRPC and other file systems need it.
+    getattr(importlib.import_module(f"bert_tf.cli.{module}"), name)(values)
+
+
+def start_log() -> None:
+    """Leave stderr to our own progress, and to other libraries' warnings."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    log.setLevel(logging.INFO)
+
+
+def start_tensorflow() -> None:
+    """It takes seconds, so a command first checks its flags and files."""
+    start_log()
+    if "tensorflow" not in sys.modules:
+        with _stderr_muted(), _importing_quickly():
+            tensorflow = importlib.import_module("tensorflow")
+            tensorflow.config.list_physical_devices()
+        tensorflow.get_logger().setLevel(logging.WARNING)
+
+
+@contextlib.contextmanager
+def _stderr_muted() -> Iterator[None]:
+    """TensorFlow's C++ writes its start-up notices before it reads any log level."""
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+@contextlib.contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """Nothing that is imported becomes garbage, so collecting it, now or at exit, only costs a second or two."""
+    hidden = [name for name in _UNUSED_BY_COMMANDS if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail at once.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            del sys.modules[name]

@@ -4,37 +4,57 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import keras
-import tensorflow as tf
+from absl import flags
 
-from bert_tf import formats, storage
+from bert_tf import storage
+from bert_tf.cli.main import start_tensorflow
 from bert_tf.errors import InputError, listing
-from bert_tf.training.strategies import chief_first, is_chief
+from bert_tf.schema import formats
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from bert_tf.training.trainer import Trainer
 
 CHECKPOINTS, LOGS = "checkpoints", "logs"
 _OURS = re.compile(r"step-\d{8,}|corpus-[0-9a-f]{16}|\.partial-.*|\.DS_Store")
 
 
-@contextlib.contextmanager
-def claimed(out: str, strategy: tf.distribute.Strategy, adapter_out: str | None = None) -> Iterator[None]:
-    """Around a whole run. A folder that is in use, taken or not writable is refused now, not after the training."""
+def check_folders(values: flags.FlagValues, adapter_out: str | None = None) -> None:
+    """Before TensorFlow starts. `claimed` checks again, and keeps the lock, which only the chief worker may take."""
+    out = values.out
     if adapter_out and Path(storage.join(out)).resolve() == Path(storage.join(adapter_out)).resolve():
         raise InputError("--adapter_out needs another folder than --out")
+    for folder in filter(None, (out, adapter_out)):
+        with contextlib.nullcontext() if values.strategy == "multi_worker" else storage.locked(folder):
+            _check_free(folder)
+
+
+@contextlib.contextmanager
+def claimed(values: flags.FlagValues, adapter_out: str | None = None) -> "Iterator[tf.distribute.Strategy]":
+    """Start TensorFlow, and hold the folders for a whole run. One that is in use or not writable is refused now."""
+    start_tensorflow()
+    from bert_tf.training.strategies import create_strategy, is_chief
+
+    strategy = create_strategy(values.strategy, values.tpu)
     with contextlib.ExitStack() as stack:
-        for folder in [out, adapter_out] if adapter_out else [out]:
+        for folder in filter(None, (values.out, adapter_out)):
             if is_chief(strategy):
                 stack.enter_context(storage.locked(folder))
             _check_free(folder)  # On every worker, so that none waits for a chief that was refused.
             if is_chief(strategy):
                 storage.check_writable(folder)
-        yield
+        yield strategy
 
 
-def save_run(model: keras.Model, out: str, strategy: tf.distribute.Strategy, adapter_out: str | None = None) -> None:
+def save_run(model: "Trainer", out: str, adapter_out: str | None = None) -> None:
     """Write the model and any adapter, both or neither, so that after a failure the same command resumes."""
-    with chief_first(strategy):
-        if not is_chief(strategy):
+    from bert_tf.training.strategies import chief_first, is_chief
+
+    with chief_first(model.strategy):
+        if not is_chief(model.strategy):
             return
         with contextlib.ExitStack() as undo:
             if adapter_out:
@@ -44,15 +64,10 @@ def save_run(model: keras.Model, out: str, strategy: tf.distribute.Strategy, ada
                     undo.callback(storage.remove, storage.join(adapter_out, name))
             model.save_pretrained(out)
             undo.pop_all()
-        clear_checkpoints(out)
+        _clear_checkpoints(out)
 
 
-def check_out(out: str, is_resumable: bool = True) -> None:
-    _check_free(out)
-    storage.check_writable(out)
-
-
-def clear_checkpoints(out: str) -> None:
+def _clear_checkpoints(out: str) -> None:
     """A finished run cannot be resumed, and each checkpoint is several times the model's size."""
     folder = storage.join(out, CHECKPOINTS)
     for name in filter(_OURS.fullmatch, storage.names_in(folder)):

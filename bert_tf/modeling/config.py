@@ -1,13 +1,13 @@
-"""The shape of a BERT."""
+"""The shape of a BERT, and the kinds of layer that it is made of."""
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from bert_tf.errors import InputError, listing
 from bert_tf.settings import read_settings
 
-MODEL_TYPES = ("bert", "distilbert")
+MASKED_TOKEN_HEAD = "cls.predictions"  # Its name in a model folder.
 ACTIVATIONS = ("gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 
 
@@ -32,16 +32,13 @@ class BertConfig:
     type_vocab_size: int = 2  # 0 for DistilBERT, which has no segment embeddings
     layer_norm_eps: float = 1e-12
     initializer_range: float = 0.02
-    model_type: str = "bert"
+    model_type: str = "bert"  # The family, as transformers names it.
     is_decoder: bool = False  # A token attends only to itself and those before it.
     trained_positions: int | None = None  # How many of the positions pretraining reached. None is all of them.
 
     def __post_init__(self) -> None:
-        for name, supported in (("model_type", MODEL_TYPES), ("hidden_act", ACTIVATIONS)):
-            if getattr(self, name) not in supported:
-                raise InputError(f'{name} "{getattr(self, name)}" is not supported; use one of: {listing(supported)}')
-        if self.is_decoder and self.model_type != "bert":
-            raise InputError(f"{self.model_type} cannot read left to right (is_decoder)")
+        if self.hidden_act not in ACTIVATIONS:
+            raise InputError(f'hidden_act "{self.hidden_act}" is not supported; use one of: {listing(ACTIVATIONS)}')
         if self.num_hidden_layers < 1:
             raise InputError(f"num_hidden_layers must be at least 1, not {self.num_hidden_layers}")
         if self.num_attention_heads < 1 or self.hidden_size % self.num_attention_heads:
@@ -62,3 +59,12 @@ class BertConfig:
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
+
+
+class Parts(NamedTuple):
+    """What a family's encoder is made of. The first three are keys of the tables of those names."""
+
+    attention: str = "self_attention"
+    feed_forward: str = "two_layers"
+    positions: str = "learned"
+    pooler_activation: str = "tanh"

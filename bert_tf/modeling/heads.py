@@ -1,31 +1,105 @@
-"""Heads that are more than one dense layer."""
-
-from typing import Any
+"""Heads: the layers from the encoder's output to a task's logits."""
 
 import keras
 import tensorflow as tf
 
-from bert_tf.modeling.config import BertConfig
-from bert_tf.modeling.layers import Dense, LayerNorm
+from bert_tf.modeling.config import MASKED_TOKEN_HEAD, BertConfig
+from bert_tf.modeling.encoder import Encoder
+from bert_tf.modeling.layers import Dense, Dropout, LayerNorm
+
+Weights = dict[str, keras.Variable]  # By their names in a model folder.
+Grids = dict[str, tf.Tensor]
+
+_SUFFIXES = {"kernel": "weight", "table": "weight", "gamma": "weight", "bias": "bias", "beta": "bias"}
 
 
-class MaskedTokenHead(keras.Layer):
-    """Predicts a token from its hidden state. The output matrix is the encoder's token table."""
+def layer_weights(name: str, layer: keras.Layer | None) -> Weights:
+    """A layer's weights, without those of its adapter, as transformers would name them in a module `name`."""
+    weights = [] if layer is None else layer.weights
+    return {f"{name}.{_SUFFIXES[weight.name]}": weight for weight in weights if weight.name in _SUFFIXES}
 
-    def __init__(self, config: BertConfig, inputs: int | None = None, **kwargs: Any) -> None:
-        """`inputs` is the width of the hidden states, if it is not that of the table."""
-        super().__init__(**kwargs)
-        size = config.hidden_size
-        self.transform = Dense(inputs or size, size, config, config.hidden_act, dtype=self.dtype_policy)
-        self.norm = LayerNorm(config, dtype=self.dtype_policy)
-        self.bias = self.add_weight((config.vocab_size,), "zeros", name="bias")
+
+class Head(keras.Layer):
+    """`call` takes the encoder's outputs and the features that it was given, and returns float32 logits."""
+
+    layer_choice = "last"  # The encoder's `layers`.
+
+    def __init__(self) -> None:
+        super().__init__(dtype="float32")
         self.built = True
 
-    def call(self, hidden: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        """`[tokens, hidden]` to `[tokens, vocabulary]`."""
-        return tf.matmul(self.norm(self.transform(hidden)), table, transpose_b=True) + self.bias
+    def positions(self, features: Grids) -> tf.Tensor | None:
+        """`[batch, n]`: the only columns that it reads, which are all that the last block then computes."""
+        return features.get("positions")
 
-    def on_grid(self, hidden: tf.Tensor, table: tf.Tensor) -> tf.Tensor:
-        """`[batch, n, hidden]` to float32 logits, `[batch, n, vocabulary]`."""
-        logits = tf.cast(self(tf.reshape(hidden, [-1, self.transform.kernel.shape[0]]), table), tf.float32)
-        return tf.reshape(logits, [tf.shape(hidden)[0], tf.shape(hidden)[1], table.shape[0]])
+    def named_weights(self) -> Weights:
+        return {}
+
+
+class DenseHead(Head):
+    """One dense layer on every token: `[batch, length, outputs]`; or, given a `wanted` grid, `[wanted, outputs]`."""
+
+    stored_name = "classifier"
+
+    def __init__(self, config: BertConfig, outputs: int) -> None:
+        super().__init__()
+        self.config = config
+        self.rate = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
+        self.dense = Dense(config.hidden_size, outputs, config, dtype="float32", name=self.stored_name)
+
+    def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:
+        hidden = dropout(encoded["sequence_output"], self.rate)
+        if "wanted" in features:
+            return self.dense(tf.gather_nd(hidden, tf.where(features["wanted"])))
+        return tf.cast(self.dense.on_grid(hidden), tf.float32)
+
+    def named_weights(self) -> Weights:
+        return layer_weights(self.stored_name, self.dense)
+
+
+class PooledHead(DenseHead):
+    """One dense layer on the pooled `[CLS]` state: `[batch, outputs]`."""
+
+    def positions(self, features: Grids) -> tf.Tensor:
+        if not self.config.is_decoder:
+            return tf.zeros_like(features["token_ids"][:, :1])
+        # Reading left to right, only the last token has seen the whole text.
+        lengths = tf.reduce_sum(tf.cast(tf.cast(features["padding_mask"], tf.bool), tf.int32), axis=1)
+        return tf.maximum(lengths[:, None] - 1, 0)
+
+    def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:
+        return tf.cast(self.dense(dropout(encoded["pooled_output"], self.rate)), tf.float32)
+
+
+class MaskedTokenHead(Head):
+    """Predicts tokens from their hidden states. The output matrix is the encoder's token table."""
+
+    def __init__(self, encoder: Encoder, inputs: int | None = None) -> None:
+        """`inputs` is the width of the hidden states, if it is not that of the table."""
+        super().__init__()
+        config, self._table = encoder.config, encoder.token_table
+        size = config.hidden_size
+        self.transform = Dense(inputs or size, size, config, config.hidden_act, dtype="float32")
+        self.norm = LayerNorm(config, dtype="float32")
+        self.bias = self.add_weight((config.vocab_size,), "zeros", name="bias", autocast=False)
+
+    def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:
+        return self.on_grid(encoded["sequence_output"])
+
+    def on_tokens(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[tokens, hidden]` to `[tokens, vocabulary]`."""
+        hidden = self.norm(self.transform(hidden))
+        table, bias = (tf.cast(weight, hidden.dtype) for weight in (self._table(), self.bias.value))
+        return tf.cast(tf.matmul(hidden, table, transpose_b=True) + bias, tf.float32)
+
+    def on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[batch, n, hidden]` to `[batch, n, vocabulary]`."""
+        logits = self.on_tokens(tf.reshape(hidden, [-1, self.transform.kernel.shape[0]]))
+        return tf.reshape(logits, [tf.shape(hidden)[0], tf.shape(hidden)[1], self.bias.shape[0]])
+
+    def named_weights(self) -> Weights:
+        return {
+            **layer_weights(f"{MASKED_TOKEN_HEAD}.transform.dense", self.transform),
+            **layer_weights(f"{MASKED_TOKEN_HEAD}.transform.LayerNorm", self.norm),
+            f"{MASKED_TOKEN_HEAD}.bias": self.bias,
+        }

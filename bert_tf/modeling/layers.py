@@ -1,12 +1,45 @@
-"""Dense, embedding and normalization layers over `[tokens, hidden]`, in the forms that TensorFlow runs fastest."""
+"""The encoder's small layers, over `[tokens, hidden]`, in the forms that TensorFlow runs fastest."""
 
 import functools
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from bert_tf.internals import sublayers, unlocked
 from bert_tf.modeling.config import BertConfig
+
+LORA_SCALE = 2  # The LoRA paper's alpha over the rank.
+
+
+class Dropout:
+    """The dropout of one forward pass. Without a seed it does nothing.
+
+    Keras's layer keeps its state outside `weights` and draws the same mask on every replica.
+    """
+
+    def __init__(self, seed: tf.Tensor | None = None) -> None:
+        """`seed` is two integers, such as the run's seed and the step."""
+        self._seed = None
+        self._uses = 0
+        if seed is not None:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            self._seed = tf.random.fold_in(tf.cast(seed, tf.int32), replica)
+
+    @property
+    def in_training(self) -> bool:
+        return self._seed is not None
+
+    def __call__(self, values: tf.Tensor, rate: float) -> tf.Tensor:
+        if self._seed is None or rate == 0:
+            return values
+        self._uses += 1
+        # A draw for each value would be a tenth of a CPU's train step. The product of an odd draw for its row and one
+        # for its column, modulo 2**32, is as uniform, and independent of all others in that row or that column.
+        rows, columns = tf.size(values) // tf.maximum(tf.shape(values)[-1], 1), tf.shape(values)[-1]
+        seed = self._seed + tf.constant([0, self._uses])
+        odd = tf.random.stateless_uniform([rows + columns], seed, None, None, tf.uint32) * 2 + 1
+        kept = odd[:rows, None] * odd[rows:] >= tf.constant(int(rate * (2**32 - 1)), tf.uint32)
+        return values * tf.reshape(tf.cast(kept, values.dtype) * (1 / (1 - rate)), tf.shape(values))
 
 
 def _gelu(values: tf.Tensor) -> tf.Tensor:
@@ -44,24 +77,19 @@ def _initializer(config: BertConfig) -> keras.initializers.Initializer:
     return keras.initializers.TruncatedNormal(stddev=deviation) if deviation else keras.initializers.Zeros()
 
 
-def sublayers(root: keras.Layer) -> list[keras.Layer]:
-    """A layer and all inside it. Keras has no public walk over layers."""
-    return root._flatten_layers()
-
-
-def set_policy(root: keras.Layer, policy: Any) -> None:
+def set_policy(root: keras.Layer, policy: str | keras.DTypePolicy) -> None:
     """Keras passes no dtype policy down."""
     for layer in sublayers(root):
         layer.dtype_policy = policy
 
 
 class Dense(keras.Layer):
-    def __init__(self, inputs: int, outputs: int, config: BertConfig, activation: str = "linear", **kwargs: Any):
+    def __init__(self, inputs: int, outputs: int, config: BertConfig, activation: str = "linear", **kwargs: object):
         super().__init__(**kwargs)
         self.activation = activation
         self.kernel = self.add_weight((inputs, outputs), _initializer(config), name="kernel")
         self.bias = self.add_weight((outputs,), "zeros", name="bias")
-        self.adapter: Any = None
+        self.adapter: Adapter | None = None
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
         product = tf.matmul(hidden, self.kernel)
@@ -76,7 +104,7 @@ class Dense(keras.Layer):
 
 
 class Embedding(keras.Layer):
-    def __init__(self, count: int, config: BertConfig, **kwargs: Any) -> None:
+    def __init__(self, count: int, config: BertConfig, **kwargs: object) -> None:
         super().__init__(**kwargs)
         # Mixed precision casts the rows that were read, not the whole table.
         self.table = self.add_weight((count, config.hidden_size), _initializer(config), name="table", autocast=False)
@@ -86,7 +114,7 @@ class Embedding(keras.Layer):
 
 
 class LayerNorm(keras.Layer):
-    def __init__(self, config: BertConfig, **kwargs: Any) -> None:
+    def __init__(self, config: BertConfig, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.epsilon = config.layer_norm_eps
         self.gamma = self.add_weight((config.hidden_size,), "ones", name="gamma", autocast=False)
@@ -94,3 +122,27 @@ class LayerNorm(keras.Layer):
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
         return normalize(hidden, self.gamma, self.beta, self.epsilon)
+
+
+class Adapter(keras.Layer):
+    """LoRA (Hu et al. 2021): a trainable low-rank update beside a frozen matrix."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int, seed: int, **kwargs: object) -> None:
+        super().__init__(**kwargs)
+        bound = inputs**-0.5
+        self.down = self.add_weight((inputs, rank), keras.initializers.RandomUniform(-bound, bound, seed), name="down")
+        self.up = self.add_weight((rank, outputs), "zeros", name="up")
+        self.built = True
+
+    def call(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(tf.matmul(hidden, self.down) * LORA_SCALE, self.up)
+
+    def update(self) -> tf.Tensor:
+        """What merging adds to the layer's matrix."""
+        return tf.matmul(self.down, self.up) * LORA_SCALE
+
+
+def add_adapter(layer: Dense, rank: int, seed: int) -> None:
+    inputs, outputs = layer.kernel.shape
+    with unlocked(layer):
+        layer.adapter = Adapter(inputs, outputs, rank, seed, dtype=layer.dtype_policy, name="adapter")

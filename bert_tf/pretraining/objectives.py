@@ -1,21 +1,23 @@
 """The heads of the objectives. Each maps a batch to logits and true classes, under the names of its targets."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import keras
 import tensorflow as tf
 
-from bert_tf.checkpoints import names
-from bert_tf.checkpoints.folder import Weights
-from bert_tf.data.batching import IGNORED, Features
+from bert_tf.checkpoints.encoder import block_layers
 from bert_tf.modeling.config import BertConfig
-from bert_tf.modeling.dropout import Dropout
 from bert_tf.modeling.encoder import Encoder
-from bert_tf.modeling.heads import MaskedTokenHead
-from bert_tf.modeling.layers import Dense
-from bert_tf.pretraining.masking import replaced
+from bert_tf.modeling.heads import MaskedTokenHead, Weights, layer_weights
+from bert_tf.modeling.layers import Dense, Dropout
 from bert_tf.pretraining.recipe import PretrainingRecipe
+from bert_tf.tokenization.tokenizer import Features
+from bert_tf.training.batching import IGNORED, Batch
+from bert_tf.training.masking import replaced
+
+if TYPE_CHECKING:
+    from bert_tf.pretraining.pretrainer import Pretrainer
 
 Guesses = dict[str, tuple[tf.Tensor, tf.Tensor]]  # Logits `[batch, n, classes]`, and classes `[batch, n]`.
 
@@ -36,10 +38,10 @@ class Objective(keras.Layer):
 class MaskedTokens(Objective):
     """The paper's: masked tokens, and with pairs whether the second follows the first."""
 
-    def __init__(self, encoder: Encoder, recipe: PretrainingRecipe, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, encoder: Encoder, recipe: PretrainingRecipe) -> None:
+        super().__init__()
         config, pair_target = encoder.config, recipe.pair_target
-        self.tokens = MaskedTokenHead(config)
+        self.tokens = MaskedTokenHead(encoder)
         self.pairs = Dense(config.hidden_size, 2, config) if pair_target else None
         self.target_names = ("mlm", pair_target) if pair_target else ("mlm",)
         self.transformers_head = "ForPreTraining" if pair_target else "ForMaskedLM"
@@ -47,12 +49,12 @@ class MaskedTokens(Objective):
     def guesses(self, encoder: Encoder, features: Features, targets: Features, dropout: Dropout) -> Guesses:
         if self.pairs is None:
             hidden = encoder(features, dropout=dropout)["sequence_output"]
-            return {"mlm": (self.tokens.on_grid(hidden, encoder.token_table()), targets["mlm"])}
+            return {"mlm": (self.tokens.on_grid(hidden), targets["mlm"])}
         # The last block computes only each example's [CLS] and the masked positions.
         positions, count = tf.concat([features["starts"], features["positions"]], 1), tf.shape(features["starts"])[1]
         hidden = encoder(features | {"positions": positions}, dropout=dropout)["sequence_output"]
         return {
-            "mlm": (self.tokens.on_grid(hidden[:, count:], encoder.token_table()), targets["mlm"]),
+            "mlm": (self.tokens.on_grid(hidden[:, count:]), targets["mlm"]),
             (name := self.target_names[1]): (
                 self.pairs.on_grid(encoder.pooler.on_grid(hidden[:, :count])),  # type: ignore[union-attr]
                 targets[name],
@@ -60,8 +62,8 @@ class MaskedTokens(Objective):
         }
 
     def heads(self) -> dict[str, Weights]:
-        pairs = {"sentence": names.layer_weights("cls.seq_relationship", self.pairs)} if self.pairs else {}
-        return {"masked-token": names.masked_token_weights(self.tokens), **pairs}
+        pairs = {"sentence": layer_weights("cls.seq_relationship", self.pairs)} if self.pairs else {}
+        return {"masked-token": self.tokens.named_weights(), **pairs}
 
 
 class LeftToRight(Objective):
@@ -70,16 +72,16 @@ class LeftToRight(Objective):
     target_names = ("lm",)
     transformers_head = "LMHeadModel"
 
-    def __init__(self, encoder: Encoder, recipe: PretrainingRecipe, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.tokens = MaskedTokenHead(encoder.config)
+    def __init__(self, encoder: Encoder, recipe: PretrainingRecipe) -> None:
+        super().__init__()
+        self.tokens = MaskedTokenHead(encoder)
 
     def guesses(self, encoder: Encoder, features: Features, targets: Features, dropout: Dropout) -> Guesses:
         hidden = encoder(features, dropout=dropout)["sequence_output"]
-        return {"lm": (self.tokens.on_grid(hidden, encoder.token_table()), targets["lm"])}
+        return {"lm": (self.tokens.on_grid(hidden), targets["lm"])}
 
     def heads(self) -> dict[str, Weights]:
-        return {"next-token": names.masked_token_weights(self.tokens)}
+        return {"next-token": self.tokens.named_weights()}
 
 
 class ReplacedTokens(Objective):
@@ -89,18 +91,16 @@ class ReplacedTokens(Objective):
     target_names = ("mlm", "rtd")
     transformers_head = "Model"
 
-    def __init__(self, encoder: Encoder, recipe: PretrainingRecipe, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+    def __init__(self, encoder: Encoder, recipe: PretrainingRecipe) -> None:
+        super().__init__()
         config, small = encoder.config, _generator_config(encoder.config)
-        self.generator = Encoder(small, pooler=False, embeddings=encoder.embeddings)
-        self.tokens = MaskedTokenHead(config, inputs=small.hidden_size)
+        self.generator = Encoder(small, encoder.parts, pooler=False, embeddings=encoder.embeddings)
+        self.tokens = MaskedTokenHead(encoder, inputs=small.hidden_size)
         self.transform = Dense(config.hidden_size, config.hidden_size, config, config.hidden_act)
         self.detector = Dense(config.hidden_size, 1, config)
 
     def guesses(self, encoder: Encoder, features: Features, targets: Features, dropout: Dropout) -> Guesses:
-        logits = self.tokens.on_grid(
-            self.generator(features, dropout=dropout)["sequence_output"], encoder.token_table()
-        )
+        logits = self.tokens.on_grid(self.generator(features, dropout=dropout)["sequence_output"])
         below = tf.cumsum(tf.nn.softmax(tf.stop_gradient(logits))[..., :-1], axis=-1) < features["draws"][..., None]
         original, positions = tf.maximum(targets["rtd"], 0), features["positions"]
         kept = tf.gather(original, positions, batch_dims=1)
@@ -114,13 +114,13 @@ class ReplacedTokens(Objective):
         return {"mlm": (logits, targets["mlm"]), "rtd": (tf.concat([tf.zeros_like(odds), odds], -1), is_replaced)}
 
     def heads(self) -> dict[str, Weights]:
-        layers = {"embeddings_project": self.generator.projection, **names.block_layers(self.generator)}
-        generator = {key: weight for name in layers for key, weight in names.layer_weights(name, layers[name]).items()}
-        generator |= names.masked_token_weights(self.tokens)
+        layers = {"embeddings_project": self.generator.projection, **block_layers(self.generator)}
+        generator = {key: weight for name in layers for key, weight in layer_weights(name, layers[name]).items()}
+        generator |= self.tokens.named_weights()
         return {
             "generator": {f"generator.{name}": weight for name, weight in generator.items()},
-            "replaced-token": names.layer_weights("discriminator_predictions.dense", self.transform)
-            | names.layer_weights("discriminator_predictions.dense_prediction", self.detector),
+            "replaced-token": layer_weights("discriminator_predictions.dense", self.transform)
+            | layer_weights("discriminator_predictions.dense_prediction", self.detector),
         }
 
 
@@ -133,4 +133,42 @@ def _generator_config(config: BertConfig) -> BertConfig:
     )
 
 
-OBJECTIVES = {"masked": MaskedTokens, "left_to_right": LeftToRight, "replaced": ReplacedTokens}
+OBJECTIVE_TYPES = {"masked": MaskedTokens, "left_to_right": LeftToRight, "replaced": ReplacedTokens}
+
+
+class PretrainingLoss:
+    """The objective's losses as a `StepLoss`.
+
+    Its outputs are each row's summed loss, right guesses and targets, `[batch, 3]`, for each kind of target.
+    """
+
+    def __init__(self, model: "Pretrainer") -> None:
+        self._model, self._objective = model, model.objective
+
+    def totals(self, batch: Batch) -> Features:
+        return {name: tf.reduce_sum(tf.cast(targets != IGNORED, tf.float32)) for name, targets in batch[1].items()}
+
+    def share(
+        self, part: Batch, real: tf.Tensor | None, totals: Features, dropout: Dropout
+    ) -> tuple[tf.Tensor, Features]:
+        loss, outputs, objective = tf.zeros([]), {}, self._objective
+        with self._model.in_step_precision(dropout):
+            guesses = objective.guesses(self._model.encoder, part[0], part[1], dropout)
+        for name, (logits, classes) in guesses.items():
+            counted = tf.cast(classes != IGNORED, tf.float32) * (1.0 if real is None else real[:, None])
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(classes, 0), tf.cast(logits, tf.float32))
+            # Searching the vocabulary for the best guess would slow a small model's step.
+            is_skipped = dropout.in_training and name == objective.target_names[0]
+            right = tf.zeros_like(classes) if is_skipped else tf.argmax(logits, -1, tf.int32) == classes
+            sums = [tf.reduce_sum(tf.cast(values, tf.float32) * counted, axis=1) for values in (losses, right, 1.0)]
+            loss += objective.loss_weights.get(name, 1.0) * tf.math.divide_no_nan(tf.reduce_sum(sums[0]), totals[name])
+            outputs[name] = tf.stack(sums, axis=1)
+        return loss, outputs
+
+    def record(self, part: Batch, outputs: Features) -> None:
+        for name, sums in outputs.items():
+            loss, right, count = tf.unstack(tf.reduce_sum(sums, axis=0), 3)
+            for kind, total in (("loss", loss), ("accuracy", right)):
+                self._model.means[f"{name}_{kind}"].update_state(tf.math.divide_no_nan(total, count), count)
+        rows = tf.shape(outputs[self._objective.target_names[0]])[0]
+        self._model.tokens.update_state(tf.reduce_sum(tf.cast(part[0]["padding_mask"][:rows], tf.float32)))

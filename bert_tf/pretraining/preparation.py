@@ -15,20 +15,18 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 import tqdm
-from absl import logging
 
-from bert_tf import formats, storage
-from bert_tf.checkpoints.vocabulary import write_vocabulary
-from bert_tf.errors import InputError, listing
+from bert_tf import storage
+from bert_tf.errors import InputError, listing, log
 from bert_tf.modeling.config import BertConfig
 from bert_tf.pretraining import prepared
-from bert_tf.pretraining.prepared import STAMP, VOCABULARY_FILES, PreparedCorpus, Shard, Stamp
-from bert_tf.pretraining.sentences import split_sentences
-from bert_tf.pretraining.shards import Text, read_shard, write_shard
+from bert_tf.pretraining.prepared import STAMP, PreparedCorpus, Shard, Stamp, Text, read_shard, write_shard
 from bert_tf.readers.corpus import Paths, RawCorpus
+from bert_tf.schema import formats
+from bert_tf.schema.formats import VOCABULARY_FILES, is_prepared, refuse_prepared
 from bert_tf.tokenization.learning import learn_tokenizer
 from bert_tf.tokenization.tokenizer import Tokenizer
-from bert_tf.tokenization.unknown import check_unknown
+from bert_tf.tokenization.vocabulary import check_unknown, write_vocabulary
 
 SHARD_CHARACTERS = 2**21  # A shard ends with the document that passes this, or inside it at twice this.
 _CALL_CHARACTERS = 2**17  # Bounds the tokenizer's working memory.
@@ -43,6 +41,14 @@ UNKNOWN_REMEDY = (
 
 Corpus = Paths | RawCorpus | PreparedCorpus
 Paragraphs = list[tuple[int, str]]
+
+_ABBREVIATIONS = (r"[A-Z]", r"[A-Za-z]\.[A-Za-z]", r"(?:Mr|Ms|Dr|St|Jr|Sr|Mt|No|vs)", r"(?:Mrs|Inc|Ltd|Fig)", "Prof")
+# It starts with a set of characters, which lets the search skip all others quickly.
+_END = re.compile(
+    r"[.!?।؟。！？]"
+    + "".join(rf"(?<!\b{abbreviation}\.)" for abbreviation in _ABBREVIATIONS)
+    + r"""(?:(?<=[。！？])[”’」』）]*|["'”’)\]]*\s+)"""
+)
 
 
 class OtherCorpusError(InputError):
@@ -64,11 +70,18 @@ def learn_vocabulary(
 ) -> Tokenizer:
     """Learn a WordPiece vocabulary from files of text. A small corpus may give fewer than `vocab_size` tokens.
 
-    It keeps case if `cased`, and accents and other marks unless `strip_accents`. `text_column` names the text of
-    tables, and `encoding` that of files; both are found otherwise.
+    Args:
+        corpus: Files, folders or patterns.
+        vocab_size: The most tokens.
+        cased: Whether to keep letter case.
+        strip_accents: Whether to drop accents and other marks, as English BERT does.
+        text_column: The column to read from tables. By default, all that hold running text.
+        encoding: That of the files, if it is not UTF-8, UTF-16 or Windows-1252.
+
+    For example, `bert_tf.learn_vocabulary("my_texts/", 8000).save_pretrained("vocabulary")`.
     """
     corpus = found(corpus, encoding, text_column)
-    logging.info("Learning a vocabulary.")
+    log.info("Learning a vocabulary.")
     return learn_tokenizer(corpus.texts, vocab_size, cased, strip_accents)
 
 
@@ -84,8 +97,18 @@ def prepare(
 ) -> dict[str, int]:
     """Tokenize files of text into `folder`, and return the counts.
 
-    The same call finishes one that was cut short, and mends one that is damaged. With `parts`, only every `parts`-th
-    file is done, so that as many machines can share the work. `text_column` and `encoding` are `learn_vocabulary`'s.
+    The same call finishes a corpus that was cut short, and mends one that is damaged.
+
+    Args:
+        corpus: Files, folders or patterns.
+        folder: Where the shards go.
+        tokenizer: That of the model to pretrain.
+        part: Which of the machines this is, from 0. It takes every `parts`-th file.
+        parts: How many machines share the files.
+        text_column: As for `learn_vocabulary`.
+        encoding: As for `learn_vocabulary`.
+
+    For example, `bert_tf.prepare("my_texts/", "prepared", bert_tf.Tokenizer.from_pretrained("vocabulary"))`.
     """
     corpus = found(corpus, encoding, text_column)
     with claimed(folder, corpus, part, parts), _begun(folder, corpus, tokenizer, parts):
@@ -132,8 +155,7 @@ def found(corpus: Paths | RawCorpus, encoding: str | None = None, text_column: s
     if isinstance(corpus, RawCorpus):
         return corpus
     paths = [corpus] if isinstance(corpus, str | Path) else list(corpus)
-    if done := next(filter(prepared.is_prepared, paths), None):
-        raise InputError(f"{done} is a prepared corpus, where files of text are needed")
+    refuse_prepared(paths)
     return RawCorpus.find(paths, encoding, text_column)
 
 
@@ -141,8 +163,9 @@ def located(corpus: Corpus, encoding: str | None = None, text_column: str | None
     if isinstance(corpus, RawCorpus | PreparedCorpus):
         return corpus
     paths = [corpus] if isinstance(corpus, str | Path) else list(corpus)
-    is_prepared = len(paths) == 1 and prepared.is_prepared(paths[0])
-    return PreparedCorpus(paths[0]) if is_prepared else found(paths, encoding, text_column)
+    if len(paths) == 1 and is_prepared(paths[0]):
+        return PreparedCorpus(paths[0])
+    return found(paths, encoding, text_column)
 
 
 def without_dev(
@@ -235,7 +258,7 @@ class _ShardWriter:
                 self._finished = {shard.name: shard for shard in prepared.read_part(folder, part)}
 
         def tokenize(sentences: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            pieces = tokenizer.wordpiece(sentences)
+            pieces = tokenizer.splitter(sentences)
             return pieces.ids, pieces.row_splits
 
         self._tokenize = tf.function(tokenize, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.string))
@@ -297,3 +320,9 @@ def _in_threads(write: Callable[[int, _Chunk], Shard], chunks: Iterable[_Chunk])
             if len(waiting) > threads:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
+
+
+def split_sentences(paragraph: str) -> list[str]:
+    """The parts join up to the paragraph. Pretraining only needs likely places to cut a text, so a rule is enough."""
+    ends = [match.end() for match in _END.finditer(paragraph)]
+    return [paragraph[start:end] for start, end in zip([0, *ends], [*ends, len(paragraph)], strict=True) if end > start]

@@ -3,51 +3,55 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import keras
 import tensorflow as tf
-from absl import logging
 
-from bert_tf.checkpoints import names
-from bert_tf.checkpoints.config_file import format_config
-from bert_tf.checkpoints.encoder import BertEncoder
+from bert_tf.checkpoints.architectures import family_of, format_config
+from bert_tf.checkpoints.encoder import BertEncoder, encoder_weights, restore, stored_tensors, write_folder
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.saving import stored_tensors, write_folder
-from bert_tf.data.batching import IGNORED, Features, own_errors
-from bert_tf.errors import InputError, listing
+from bert_tf.checkpoints.sentence_transformers import kept_embedder
+from bert_tf.errors import InputError, listing, log
 from bert_tf.modeling.config import BertConfig
-from bert_tf.modeling.dropout import Dropout
+from bert_tf.modeling.heads import Weights
 from bert_tf.modeling.layers import set_policy
-from bert_tf.pretraining.batches import Shutoff, scoring_batches, training_batches, unigram_scores
-from bert_tf.pretraining.objectives import OBJECTIVES
+from bert_tf.pretraining.batches import Shutoff, SplitCorpus, sample, scoring_batches, training_batches, unigram_scores
+from bert_tf.pretraining.objectives import OBJECTIVE_TYPES, PretrainingLoss
 from bert_tf.pretraining.preparation import UNKNOWN_REMEDY, Corpus, located, opened, without_dev
-from bert_tf.pretraining.prepared import PreparedCorpus
+from bert_tf.pretraining.prepared import PreparedCorpus, Text
 from bert_tf.pretraining.progress import HeldOutScores, Progress
 from bert_tf.pretraining.recipe import PretrainingRecipe, RecipeSource, resolved
-from bert_tf.pretraining.shards import Text
-from bert_tf.pretraining.stream import SplitCorpus, sample
 from bert_tf.readers.corpus import RawCorpus
-from bert_tf.tokenization.tokenizer import Tokenizer
-from bert_tf.tokenization.unknown import check_unknown
-from bert_tf.training.checkpoints import Checkpoints
-from bert_tf.training.model import Plan, SteppedModel
+from bert_tf.schema.metrics import Scores
+from bert_tf.settings import Setting, Settings
+from bert_tf.tokenization.tokenizer import Features, Tokenizer
+from bert_tf.tokenization.vocabulary import ENCODING_FILE, check_unknown
+from bert_tf.training.batching import Batch, own_errors
+from bert_tf.training.resume import Checkpoints
 from bert_tf.training.strategies import is_chief
+from bert_tf.training.trainer import Plan, Trainer
 
 SCORED_TOKENS = 100_000
 CHECKPOINT_FILES = [f"step-00000001/{name}" for name in ("state.json", "vocab.txt", "model.safetensors")]
 _REPORTS, _MOST_STEPS_BETWEEN_REPORTS, _EVALUATIONS = 100, 100, 10
 
 
-class Pretrainer(SteppedModel):
+class Pretrainer(Trainer):
     """An encoder, its tokenizer, and the heads of its recipe's objective.
 
     >>> model = bert_tf.Pretrainer.from_pretrained("google/bert_uncased_L-2_H-128_A-2", mask_unit="word")
     >>> model.recipe.pair_task
     'next'
     """
+
+    _embedder_files = (
+        "{}"  # Those of a sentence-transformers model, to be kept. As JSON, since Keras would track a dict.
+    )
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, recipe: PretrainingRecipe) -> None:
         super().__init__(dtype="float32")
@@ -63,40 +67,53 @@ class Pretrainer(SteppedModel):
         if encoder.pooler is not None:
             encoder.pooler.trainable = recipe.pair_task != "none"
         self.encoder, self.tokenizer, self.recipe = encoder, tokenizer, recipe
-        self.objective = OBJECTIVES[recipe.objective](encoder, recipe)
+        self.objective = OBJECTIVE_TYPES[recipe.objective](encoder, recipe)
         kinds = [f"{name}_{kind}" for name in self.objective.target_names for kind in ("loss", "accuracy")]
         self.means, self.tokens = {name: keras.metrics.Mean(name) for name in kinds}, keras.metrics.Sum("tokens")
         set_policy(self, "float32")
         self.built = self.objective.built = True
 
     @classmethod
-    def from_scratch(cls, tokenizer: Tokenizer, recipe: RecipeSource = "laptop", **changes: Any) -> Self:
-        """A model of the recipe's `size`, with random weights. Any field of the recipe may be given by name."""
+    def from_scratch(cls, tokenizer: Tokenizer, recipe: RecipeSource = "laptop", **changes: Setting) -> Self:
+        """A model of the recipe's `size`, with random weights.
+
+        Args:
+            tokenizer: Its vocabulary, as `learn_vocabulary` returns it.
+            recipe: A `PretrainingRecipe`, a TOML file or a shipped name.
+            changes: Any field of `PretrainingRecipe`, such as `size="mini"`.
+        """
         recipe = resolved(recipe, changes)
         _check_vocab_size(changes, tokenizer)
         return cls(BertEncoder(new_config(recipe, changes, len(tokenizer.vocabulary))), tokenizer, recipe)
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: str | Path, recipe: RecipeSource = "domain", **changes: Any) -> Self:
-        """Go on from a pretrained model. It keeps its objective unless another is given, and the heads that it has."""
+    def from_pretrained(cls, name_or_folder: str | Path, recipe: RecipeSource = "domain", **changes: Setting) -> Self:
+        """Go on from a pretrained model. It keeps its objective unless another is given, and the heads that it has.
+
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            recipe: A `PretrainingRecipe`, a TOML file or a shipped name.
+            changes: Any field of `PretrainingRecipe` but `size`, such as `mask_unit="word"`.
+        """
         checkpoint, recipe = Checkpoint(name_or_folder), resolved(recipe, changes)
         if changes.get("size"):
             raise InputError(f"size is for a new model, but {name_or_folder} has its own")
-        is_bert = checkpoint.config.model_type == "bert"
+        has_pairs = family_of(checkpoint.config).pretrains_pooler
         if not changes.get("objective") and (recipe.objective, recipe.sentence_task) == ("masked", None):
             stored = "left_to_right" if checkpoint.config.is_decoder else checkpoint.settings.get("objective", "masked")
-            pairs = checkpoint.settings.get("sentence_task", None if is_bert else "none")
+            pairs = checkpoint.settings.get("sentence_task", None if has_pairs else "none")
             recipe = dataclasses.replace(recipe, objective=stored, sentence_task=pairs)
         recipe.within(checkpoint.config.max_position_embeddings, _given(changes))
         checkpoint.config = dataclasses.replace(checkpoint.config, is_decoder=recipe.objective == "left_to_right")
-        encoder = BertEncoder.from_checkpoint(checkpoint, pooler=is_bert)
+        encoder = BertEncoder.from_checkpoint(checkpoint, pooler=has_pairs)
         model = cls(encoder, Tokenizer.from_pretrained(checkpoint.folder), recipe)
         _check_vocab_size(changes, model.tokenizer)
+        model._embedder_files = json.dumps(kept_embedder(checkpoint.folder, checkpoint.config))
         for head, weights in model.objective.heads().items():
             if any(name in checkpoint.tensors for name in weights):
-                checkpoint.restore(weights)
+                restore(checkpoint, weights)
             else:
-                logging.warning("%s has no %s head, so a new one starts from random weights.", checkpoint.name, head)
+                log.warning("%s has no %s head, so a new one starts from random weights.", checkpoint.name, head)
         return model
 
     def fit(
@@ -106,17 +123,23 @@ class Pretrainer(SteppedModel):
         *,
         checkpoint_folder: str | Path | None = None,
         log_folder: str | Path | None = None,
-        callbacks: Any = None,
-        verbose: Any = True,
-        **changes: Any,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        verbose: bool = True,
+        **changes: Setting,
     ) -> keras.callbacks.History:
-        """Run the recipe on files of text or a prepared corpus. `dev`, or else a little of it, is held out.
+        """Run the recipe.
 
-        With `checkpoint_folder` it saves checkpoints there, and the same call resumes from the newest. `log_folder` is
-        for TensorBoard. Callbacks and the history get an epoch for each report.
+        Args:
+            corpus: Files, folders or patterns of text; or a prepared corpus.
+            dev: The same, to be scored and left out of the training. By default, a little of the corpus.
+            checkpoint_folder: Checkpoints are saved there, and the same call resumes from the newest.
+            log_folder: For TensorBoard.
+            callbacks: Keras callbacks. They and the history get an epoch for each report.
+            verbose: Whether to show the progress on stderr.
+            changes: Fields of `PretrainingRecipe` for this run, such as `max_steps=1000`.
         """
         recipe = self._changed_recipe(changes)
-        seed = self._start(recipe, changes, checkpoint_folder)
+        seed = self.start_run(recipe, changes, checkpoint_folder)
         corpus, dev = located(corpus), None if dev is None else located(dev)
         for source, folder in itertools.product((corpus, dev), filter(None, (checkpoint_folder, log_folder))):
             if isinstance(source, RawCorpus):
@@ -156,9 +179,10 @@ class Pretrainer(SteppedModel):
                 settings = recipe.deciding() | own | {"seed": seed, "the corpus's checksum": prepared.checksum}
                 checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings, save)
             stack.callback(self._note_positions, recipe)
-            logging.info("Training for %s.", ", then ".join(map(str, recipe.phases())))
+            log.info("Training for %s.", ", then ".join(map(str, recipe.phases())))
             with own_errors(), Shutoff() as shutoff:
-                return self._run(
+                return self.run_steps(
+                    self.step_loss(),
                     lambda step: training_batches(text, self.tokenizer, recipe, seed, step, shutoff),
                     recipe,
                     plan,
@@ -167,10 +191,16 @@ class Pretrainer(SteppedModel):
                     verbose=0,
                 )
 
-    def evaluate(self, corpus: Corpus, most_tokens: int = SCORED_TOKENS, **changes: Any) -> dict[str, float]:
-        """The objective's losses and accuracies, and `perplexity`, on the same sample of the corpus every time."""
+    def evaluate(self, corpus: Corpus, most_tokens: int = SCORED_TOKENS, **changes: Setting) -> Scores:
+        """The objective's losses and accuracies, and `perplexity`, on the same sample of the corpus every time.
+
+        Args:
+            corpus: As for `fit`.
+            most_tokens: The size of the sample.
+            changes: Fields of `PretrainingRecipe`, such as `batch_size=8`.
+        """
         recipe = self._changed_recipe(changes)
-        self._start(recipe, {}, None)
+        self.start_run(recipe, {}, None)
         with opened(source := located(corpus), self.tokenizer) as prepared:
             text = sample(prepared)
         self._check_unknown(source, text)
@@ -179,56 +209,33 @@ class Pretrainer(SteppedModel):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, for fine-tuning or for more pretraining. transformers reads it too."""
         config, recipe = self.encoder.config, self.recipe
-        settings = {"objective": recipe.objective, "sentence_task": recipe.pair_task}
+        settings, embedder = (
+            {"objective": recipe.objective, "sentence_task": recipe.pair_task},
+            json.loads(self._embedder_files),
+        )
+        length = embedder.get(ENCODING_FILE, {}).get("max_seq_length", config.usable_positions)
         write_folder(
             folder,
-            stored_tensors(self.named_weights(), config.model_type),
+            stored_tensors(self.named_weights(), config),
             self.tokenizer,
-            {"config.json": format_config(config, self.objective.transformers_head)},
-            settings | {"max_length": config.usable_positions},
+            {"config.json": format_config(config, self.objective.transformers_head)} | embedder,
+            settings | {"max_length": length},
         )
 
     # For the step.
 
-    def compile(self, optimizer: Any = None, **kwargs: Any) -> None:
+    def compile(self, optimizer: keras.Optimizer | str | None = None, **kwargs: object) -> None:
         """The losses and metrics are the objective's."""
         super().compile(optimizer=optimizer, **kwargs)
 
-    def named_weights(self) -> dict[str, keras.Variable]:
+    def named_weights(self) -> Weights:
         heads = self.objective.heads().values()
-        return names.encoder_weights(self.encoder) | {name: head[name] for head in heads for name in head}
+        return encoder_weights(self.encoder) | {name: head[name] for head in heads for name in head}
 
-    def loss_totals(self, batch: tuple[Any, ...]) -> Features:
-        return {name: tf.reduce_sum(tf.cast(targets != IGNORED, tf.float32)) for name, targets in batch[1].items()}
+    def step_loss(self) -> PretrainingLoss:
+        return PretrainingLoss(self)
 
-    def loss_share(
-        self, part: tuple[Any, ...], real: tf.Tensor | None, totals: Features, dropout: Dropout
-    ) -> tuple[tf.Tensor, Features]:
-        """The outputs are each row's summed loss, right guesses and targets, `[batch, 3]`, for each kind of target."""
-        loss, outputs = tf.zeros([]), {}
-        guesses = self.forward(lambda: self.objective.guesses(self.encoder, part[0], part[1], dropout), dropout)
-        for name, (logits, classes) in guesses.items():
-            counted = tf.cast(classes != IGNORED, tf.float32) * (1.0 if real is None else real[:, None])
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(classes, 0), tf.cast(logits, tf.float32))
-            # Searching the vocabulary for the best guess would slow a small model's step.
-            is_skipped = dropout.in_training and name == self._token_target
-            right = tf.zeros_like(classes) if is_skipped else tf.argmax(logits, -1, tf.int32) == classes
-            sums = [tf.reduce_sum(tf.cast(values, tf.float32) * counted, axis=1) for values in (losses, right, 1.0)]
-            loss += self.objective.loss_weights.get(name, 1.0) * tf.math.divide_no_nan(
-                tf.reduce_sum(sums[0]), totals[name]
-            )
-            outputs[name] = tf.stack(sums, axis=1)
-        return loss, outputs
-
-    def record(self, part: tuple[Any, ...], outputs: Features) -> None:
-        for name, sums in outputs.items():
-            loss, right, count = tf.unstack(tf.reduce_sum(sums, axis=0), 3)
-            for kind, total in (("loss", loss), ("accuracy", right)):
-                self.means[f"{name}_{kind}"].update_state(tf.math.divide_no_nan(total, count), count)
-        rows = tf.shape(outputs[self._token_target])[0]
-        self.tokens.update_state(tf.reduce_sum(tf.cast(part[0]["padding_mask"][:rows], tf.float32)))
-
-    def train_step(self, data: Any) -> Features:
+    def train_step(self, data: Batch) -> Features:
         return {name: value for name, value in super().train_step(data).items() if name != self._unscored}
 
     def build_metrics(self, batch: Any) -> None:
@@ -256,15 +263,16 @@ class Pretrainer(SteppedModel):
             longest = max(config.trained_positions or 0, *lengths)
             self.encoder.config = dataclasses.replace(config, trained_positions=longest)
 
-    def _score(self, batches: tf.data.Dataset) -> dict[str, float]:
+    def _score(self, batches: tf.data.Dataset) -> Scores:
         self.make_test_function()
+        assert self.test_function
         self.reset_metrics()
         for batch in batches:
             logs = self.test_function.run(batch, batches.element_spec)
         scores = {name: float(logs[name]) for name in self.means}
         return scores | {"perplexity": math.exp(min(scores[f"{self._token_target}_loss"], 700))}
 
-    def _changed_recipe(self, changes: dict[str, Any]) -> PretrainingRecipe:
+    def _changed_recipe(self, changes: Settings) -> PretrainingRecipe:
         recipe = resolved(self.recipe, changes)
         if fixed := [
             name for name in ("size", "objective", "pair_task") if getattr(recipe, name) != getattr(self.recipe, name)
@@ -274,7 +282,7 @@ class Pretrainer(SteppedModel):
         return recipe.within(self.encoder.config.max_position_embeddings, _given(changes))
 
 
-def new_config(recipe: PretrainingRecipe, changes: dict[str, Any], vocab_size: int) -> BertConfig:
+def new_config(recipe: PretrainingRecipe, changes: Settings, vocab_size: int) -> BertConfig:
     """It has positions for the recipe's longest rows, unless its size states a number of its own."""
     config = BertConfig.from_size(recipe.size, vocab_size=vocab_size, is_decoder=recipe.objective == "left_to_right")
     if config.max_position_embeddings == BertConfig.max_position_embeddings < recipe.max_length:
@@ -283,10 +291,10 @@ def new_config(recipe: PretrainingRecipe, changes: dict[str, Any], vocab_size: i
     return config
 
 
-def _given(changes: dict[str, Any]) -> list[str]:
+def _given(changes: Settings) -> list[str]:
     return [name for name, value in changes.items() if value is not None]
 
 
-def _check_vocab_size(changes: dict[str, Any], tokenizer: Tokenizer) -> None:
+def _check_vocab_size(changes: Settings, tokenizer: Tokenizer) -> None:
     if changes.get("vocab_size") not in (None, size := len(tokenizer.vocabulary)):
         raise InputError(f"vocab_size is for a vocabulary that is yet to be learnt, and the model's has {size} tokens")

@@ -3,23 +3,23 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 import tqdm
 
 from bert_tf import storage
+from bert_tf.schema.metrics import Scores
 
 
 class HeldOutScores(keras.callbacks.Callback):
     """Adds `score()` to the logs as `val_*`, in the first of Keras's epochs to pass each multiple of `every` steps."""
 
-    def __init__(self, score: Callable[[], dict[str, float]], every: int, total_steps: int) -> None:
+    def __init__(self, score: Callable[[], Scores], every: int, total_steps: int) -> None:
         super().__init__()
         self._score, self._every, self._total_steps = score, every, total_steps
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Scores) -> None:
         start, end = epoch * self.params["steps"], (epoch + 1) * self.params["steps"]
         if end // self._every > start // self._every or end >= self._total_steps:
             logs.update({f"val_{name}": value for name, value in self._score().items()})
@@ -32,7 +32,7 @@ class Progress(keras.callbacks.Callback):
         super().__init__()
         self._total_steps, self._verbose, self._log_folder = total_steps, verbose, log_folder
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Scores) -> None:
         self._step, self._tokens, self._seconds = self.model.resumed_from_step, 0.0, 0.0
         self._bar = tqdm.tqdm(
             total=self._total_steps, initial=self._step, unit="step", disable=None if self._verbose else True
@@ -42,11 +42,11 @@ class Progress(keras.callbacks.Callback):
             with storage.plain_errors():
                 self._writer = tf.summary.create_file_writer(storage.join(self._log_folder))
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Scores) -> None:
         self._first_step, self._epoch_start = self._step, epoch * self.params["steps"]
         self._started = self._ended = time.perf_counter()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Scores) -> None:
         if logs:
             step = min(self._epoch_start + min(batch + 1, self.params["steps"]), self._total_steps)
             self._ended = time.perf_counter()
@@ -55,7 +55,7 @@ class Progress(keras.callbacks.Callback):
             self._bar.update(step - self._step)
             self._step = step
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Scores) -> None:
         seconds = self._ended - self._started
         logs |= {"tokens_per_second": logs.pop("tokens") / seconds, "step": self._step}
         logs["learning_rate"] = float(self.model.optimizer.learning_rate)
@@ -71,7 +71,7 @@ class Progress(keras.callbacks.Callback):
             line += f"{logs['tokens_per_second']:,.0f} tokens/s, {tqdm.tqdm.format_interval(left)} left"
             self._bar.write(line + (f"; held out: {held_out}" if held_out else ""), sys.stderr)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Scores) -> None:
         self._bar.close()
         if self._writer:
             self._writer.close()

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from bert_tf.errors import InputError, listing
-from bert_tf.settings import read_settings, shipped_names
+from bert_tf.settings import Settings, read_settings, shipped_names
 from bert_tf.training.recipe import StepRecipe, take_changes
 
 OBJECTIVES = ("masked", "left_to_right", "replaced")
@@ -111,7 +111,7 @@ class PretrainingRecipe(StepRecipe):
 RecipeSource = PretrainingRecipe | str | Path
 
 
-def resolved(recipe: RecipeSource, changes: dict[str, Any]) -> PretrainingRecipe:
+def resolved(recipe: RecipeSource, changes: Settings) -> PretrainingRecipe:
     """A recipe, a file or a shipped name, with some fields changed."""
     base = recipe if isinstance(recipe, PretrainingRecipe) else PretrainingRecipe.from_file(recipe)
     known = take_changes(PretrainingRecipe, unknown := dict(changes))

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable
 
 import numpy as np
-import orjson
 
 from bert_tf.errors import InputError, RowError, quoted
 
@@ -112,8 +111,8 @@ def parse_nested(cell: Cell) -> list[Cell] | dict[str, Cell] | None:
     if not is_bracketed(cell := cell.strip()):
         return None
     try:
-        return orjson.loads(cell)
-    except orjson.JSONDecodeError:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
         pass
     try:
         with warnings.catch_warnings(action="ignore"):  # About backslashes.

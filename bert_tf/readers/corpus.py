@@ -3,21 +3,20 @@
 import collections
 import dataclasses
 import itertools
+import logging
 import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from absl import logging
-
 from bert_tf import storage
-from bert_tf.errors import InputError, listing
-from bert_tf.readers.archives import unpacked
-from bert_tf.readers.corpus_files import CorpusFile, Kind, find_files, held_out, is_aside, kind_of, would_find
-from bert_tf.readers.layouts import NoTextError, holds_table, read_texts
+from bert_tf.errors import InputError, listing, log
+from bert_tf.readers.corpus_files import CorpusFile, Kind, find_files, held_out, is_aside, kind_of, unpacked, would_find
+from bert_tf.readers.layouts import holds_table, read_texts
 from bert_tf.readers.markup import declared_encoding, html_paragraphs, markdown_paragraphs
 from bert_tf.readers.sources import SAMPLE_ROWS, Example, Source
+from bert_tf.readers.table import NoTextError
 
 _WIKITEXT_TITLE = re.compile(r" = [^=].* =\s*")
 _LINE_CHARACTERS = 2**16
@@ -171,7 +170,7 @@ class _Reader:
 
     def _log(self, level: int, *lines: str) -> None:
         for line in () if self._is_quiet else lines:
-            logging.log(level, "%s", line)
+            log.log(level, "%s", line)
 
 
 def _passed_over(files: Iterable[CorpusFile]) -> list[str]:

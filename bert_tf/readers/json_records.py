@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from absl import logging
+import orjson
 
-from bert_tf.errors import InputError, listing
+from bert_tf.errors import InputError, listing, log
 from bert_tf.readers import column_names
 from bert_tf.readers.cells import Cell, spelt
 from bert_tf.readers.column_names import key
@@ -31,12 +31,21 @@ def json_lines_rows(source: Source) -> Iterator[Row]:
         for line, text in enumerate(source.text_file(), 1):
             try:
                 if not text.isspace():
-                    yield line, json.loads(text)
+                    yield line, _parse_line(text)
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", error)
                 raise InputError(f"{source.path} line {line} is not a whole JSON value: {reason}") from error
 
     return keyed_rows(records(), source)
+
+
+def _parse_line(text: str) -> Cell:
+    """orjson is three times as fast, but refuses NaN and lone surrogates, and turns very long integers into floats."""
+    try:
+        value = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return json.loads(text)
+    return value if type(value) is dict and float not in map(type, value.values()) else json.loads(text)
 
 
 def json_rows(source: Source) -> Iterator[Row]:
@@ -226,7 +235,7 @@ def keyed_rows(values: Numbered, source: Source) -> Iterator[Row]:
                 late = dict.fromkeys((name for name in record if name not in known and record[name]), line) | late
         yield Row(line, list(map(record.get, names)))
     if late:
-        logging.warning(
+        log.warning(
             "%s: these keys are ignored, as none of the first %d records has them: %s",
             source.place(min(late.values())),
             SAMPLE_ROWS,

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bert_tf.errors import InputError
-from bert_tf.readers import choices, delimited, examples, questions, tagged
-from bert_tf.readers.conll import ConllFile
-from bert_tf.readers.formats import format_of
+from bert_tf.readers import delimited, examples, questions, tagged
+from bert_tf.readers.file_formats import format_of
 from bert_tf.readers.reading import Reading
 from bert_tf.readers.sources import SAMPLE_ROWS, Source
 from bert_tf.readers.table import NoTextError as NoTextError
 from bert_tf.readers.table import Table
+from bert_tf.readers.tagged import ConllFile
 
 _LONGEST_CONLL_LINE = 4096
 
@@ -48,7 +48,7 @@ class DataFile:
 
 
 class Layout(NamedTuple):
-    tasks: tuple[str, ...]
+    tasks: tuple[str, ...]  # As `Task.layout` names them. A file that fits points to the first.
     fits: Callable[[DataFile], bool]
     read: Callable[[DataFile], Reading]
     is_telling: bool = True  # Whether it settles the task of a file that it fits.
@@ -76,22 +76,19 @@ def _may_be_conll(file: DataFile) -> bool:
     return file.labelled and file.conll is not None and not file.table.has(({"text"},))
 
 
-_WORD_TASKS = ("tag", "features")
 # The first that fits is taken.
 LAYOUTS = (
-    Layout(_WORD_TASKS, _is_conll, _read_conll),
-    _of_table(_WORD_TASKS, tagged.holds_word_lists, tagged.read_word_lists),
-    _of_table(_WORD_TASKS, tagged.holds_word_rows, tagged.read_word_rows),
-    _of_table(("choice",), choices.holds_choices, choices.read_choices),
+    Layout(("tag",), _is_conll, _read_conll),
+    _of_table(("tag",), tagged.holds_word_lists, tagged.read_word_lists),
+    _of_table(("tag",), tagged.holds_word_rows, tagged.read_word_rows),
+    _of_table(("choice",), questions.holds_choices, questions.read_choices),
     _of_table(("qa",), questions.holds_questions, questions.read_questions),
-    _of_table(_WORD_TASKS, tagged.holds_spans, tagged.read_spans),
-    _of_table(("regress", "embed"), examples.holds_scores, examples.read_scores),
+    _of_table(("tag",), tagged.holds_spans, tagged.read_spans),
+    _of_table(("regress",), examples.holds_scores, examples.read_scores),
     _of_table(("multi_label",), examples.holds_label_lists, examples.read_label_lists),
     _of_table(("classify",), lambda table: True, examples.read_classes),
-    Layout(_WORD_TASKS, _may_be_conll, _read_conll, is_telling=False),
-    Layout(
-        (*_WORD_TASKS, "fill_mask"), lambda file: True, lambda file: tagged.read_spans(file.table), is_telling=False
-    ),
+    Layout(("tag",), _may_be_conll, _read_conll, is_telling=False),
+    Layout(("tag", "fill_mask"), lambda file: True, lambda file: tagged.read_spans(file.table), is_telling=False),
 )
 
 

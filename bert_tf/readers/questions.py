@@ -1,24 +1,22 @@
-"""Questions on a context, from SQuAD's JSON or any table, and their answers in each form that users hold them."""
-
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+"""Tables of questions: with a context that holds the answer, as in SQuAD, or with choices, as in SWAG."""
 
 from bert_tf.errors import InputError
 from bert_tf.readers import column_names
-from bert_tf.readers.cells import Cell, as_text, is_blank, parse_nested, parse_number, spelt
-from bert_tf.readers.reading import Reading, read_table
+from bert_tf.readers.cells import (
+    Cell,
+    MissingLabelError,
+    as_text,
+    is_blank,
+    is_missing,
+    label_name,
+    parse_list,
+    parse_nested,
+    parse_number,
+    spelt,
+)
+from bert_tf.readers.reading import Reading, check_none_is_left, is_running_text, read_table
+from bert_tf.readers.sources import Row
 from bert_tf.readers.table import Table
-
-# A stated start may be this far off, as when a file's line ends were converted. Further off, it means another text.
-_MAX_DRIFT = 50
-
-
-class Gold(NamedTuple):
-    texts: list[str]  # Every accepted answer; none if the context holds none.
-    start: int  # Of the first, in code points; -1 if there is none.
-    end: int
 
 
 def holds_questions(table: Table) -> bool:
@@ -53,44 +51,80 @@ def read_questions(table: Table) -> Reading:
     return read_table(table, columns, texts, label)
 
 
-def find_gold(context: str, answers: Any) -> Gold:
-    """Accept None or "" for no answer, a text, SQuAD's `{"text", "answer_start"}`, or several of them."""
-    if isinstance(answers, Mapping) and isinstance(answers.get("text"), list | tuple | np.ndarray):
-        starts = [*answers.get("answer_start", ()), *[None] * len(answers["text"])]
-        answers = [{"text": text, "answer_start": at} for text, at in zip(answers["text"], starts, strict=False)]
-    elif not isinstance(answers, list | tuple | np.ndarray):
-        answers = [] if answers is None or answers != answers else [answers]  # NaN is pandas' empty cell.
-    given = [answer if isinstance(answer, Mapping) else {"text": answer} for answer in answers]
-    if not all(isinstance(answer.get("text"), str) for answer in given):
-        raise InputError(f'an answer is a string, or has "text" and "answer_start"; this is not: {answers!r:.60}')
-    if not (given := [answer for answer in given if answer["text"].strip()]):
-        return Gold([], -1, -1)
-
-    text, stated = given[0]["text"].strip(), given[0].get("answer_start", given[0].get("start"))
-    stated = parse_number(stated) if isinstance(stated, str) else stated
-    places = list(_occurrences(context, text))
-    if stated is None:
-        # "art" is meant as a word, where the context has it as one, and not as part of "start".
-        padded = f" {context} "
-        places.sort(key=lambda at: padded[at].isalnum() or padded[at + len(text) + 1].isalnum())
-    elif not isinstance(stated, int | float | np.number):
-        raise InputError(f"answer_start must be a number, not {stated!r:.40}")
-    elif len(places) > 1:
-        places.sort(key=lambda at: abs(at - stated))
-        if abs(places[0] - stated) > _MAX_DRIFT:
-            raise InputError(f'the answer "{text:.40}" is in the context {len(places)} times, but not at {stated}')
-    if not places:
-        raise InputError(f'the answer "{text:.40}" is not in the context')
-    return Gold([answer["text"] for answer in given], places[0], places[0] + len(text))
-
-
-def _occurrences(context: str, text: str) -> Iterator[int]:
-    at = context.find(text)
-    while at >= 0:
-        yield at
-        at = context.find(text, at + 1)
-
-
-def _is_citation(nested: Any) -> bool:
+def _is_citation(nested: Cell) -> bool:
     """An answer such as "[12]" is text."""
     return isinstance(nested, list) and not all(isinstance(value, str | dict) for value in nested)
+
+
+def holds_choices(table: Table) -> bool:
+    """Annotation tools also have columns such as `options`, for the labels that they offered."""
+    if len(_numbered_columns(table)) > 1:
+        return True
+    if not table.has(column_names.CHOICES) or "accept" in table.keys:
+        return False
+    first = parse_nested(table.values[table.require("text_pair_column", column_names.CHOICES, "choices")][0])
+    return first is not None and "choices" not in first
+
+
+def read_choices(table: Table) -> Reading:
+    source = table.source
+    contexts = [table.require("text_column", column_names.CHOICE_CONTEXT, "context")]
+    if source.text_column is None and table.keys[contexts[0]] != "question" and "question" in table.keys:
+        contexts.append(table.keys.index("question"))  # A passage, and a question on it.
+    numbered = _numbered_columns(table)
+    listed = None if len(numbered) > 1 else table.require("text_pair_column", column_names.CHOICES, "choices")
+    label = table.require("label_column", column_names.CHOICE_LABEL, "right choice") if table.labelled else None
+    if source.text_column is None:
+        _check_no_context_is_left(table, contexts, [*numbered, listed])
+    # Under choice1 and choice2, some data sets count from 0 and others from 1. Only the values can tell.
+    from_one = False
+    if label is not None and listed is None and table.keys[numbered[0]].endswith("1"):
+        seen = set(map(label_name, table.distinct(label))) - {"", "-1"}
+        from_one = str(len(numbered)) in seen
+        if seen and not from_one and "0" not in seen and all(map(str.isdecimal, seen)):
+            raise InputError(f"{source.path}: the labels may count from 0 or from 1; write them as letters A, B, C")
+
+    def texts(cells: list[Cell]) -> tuple[str, list[str]]:
+        if listed is None:
+            choices = [cells[at] for at in numbered]
+            choices = choices[: Row(0, choices).width]
+        else:
+            nested = parse_nested(cells[listed])
+            choices = parse_list(nested.get("text") if isinstance(nested, dict) else cells[listed], "choices")
+        spelt_out = [as_text(choice.get("text", choice) if isinstance(choice, dict) else choice) for choice in choices]
+        return " ".join(as_text(cells[at]) for at in contexts), spelt_out
+
+    def answer(cells: list[Cell]) -> str:
+        name = label_name(spelt(cells[label or 0]))
+        if is_missing(name) or (name in ("-1", "NA") and name not in texts(cells)[1]):
+            raise MissingLabelError(name)
+        return str(int(name) - 1) if from_one and name.isdecimal() else name
+
+    columns = dict(zip(("context", "question"), contexts, strict=False))
+    choices = {"choices": listed} if listed is not None else {f"choice {n}": at for n, at in enumerate(numbered)}
+    return read_table(table, {**columns, **choices, "right choice": label}, texts, answer)
+
+
+def _check_no_context_is_left(table: Table, contexts: list[int], choices: list[int | None]) -> None:
+    """SWAG and HellaSwag repeat the parts of their context in columns of their own."""
+    whole = [" ".join(parts).casefold() for parts in zip(*(table.values[at] for at in contexts), strict=True)]
+    answers = set[str]().union(*column_names.CHOICE_LABEL)
+    others = [
+        at
+        for at in table.unused(*contexts, *choices)
+        if table.keys[at] not in answers
+        and "label" not in table.keys[at]
+        and is_running_text(table.values[at])
+        and sum(part.casefold() in row for part, row in zip(table.values[at], whole, strict=True)) < len(whole) / 2
+    ]
+    if len(contexts) == 1:
+        check_none_is_left(table, contexts, others, may_be_pairs=False)
+
+
+def _numbered_columns(table: Table) -> list[int]:
+    found = [
+        (match[2], index)
+        for index, key in enumerate(table.keys)
+        if (match := column_names.NUMBERED_CHOICE.fullmatch(key))
+    ]
+    return [index for _, index in sorted(found, key=lambda pair: (len(pair[0]), pair[0]))]

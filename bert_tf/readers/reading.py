@@ -1,22 +1,25 @@
-"""What reading a file gives: its examples, and an account of what was taken from it and what was not."""
+"""From a table to examples: which columns hold the texts and the label, and an account of what was taken."""
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from absl import logging
-
-from bert_tf.errors import InputError, listing, quoted
-from bert_tf.readers.cells import Cell, MissingLabelError, is_blank, is_missing, spelt
-from bert_tf.readers.column_names import key
+from bert_tf.errors import InputError, listing, log, quoted
+from bert_tf.readers import column_names
+from bert_tf.readers.cells import Cell, MissingLabelError, is_blank, is_missing, is_numeric, parse_nested, spelt
+from bert_tf.readers.column_names import Names, key
 from bert_tf.readers.json_records import STATUS
 from bert_tf.readers.sources import Example, Source
-from bert_tf.readers.table import Lines, NoLabelsError, NoTextError, Table
+from bert_tf.readers.table import Lines, NoLabelsError, NoTextError, Table, repeats
 
 _VERDICTS = {"accept", "reject", "ignore"}  # Prodigy's.
 _LEFT_OUT = {"reject": "rejected", "ignore": "ignored", "cancelled": "cancelled"}
 
 Parse = Callable[[list[Cell]], object]  # From a row's cells.
+
+_CHARACTERS_PER_WORD = 2.5  # In a script that is written without spaces.
+_FIRST_UNSPACED = "\u0e00"  # Thai, before Tibetan, Khmer, Japanese and Chinese.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +121,7 @@ def _examples(
         notices | {"left out for having no label": unlabelled, "kept with an empty text": empty}
     ).items():
         if lines:
-            logging.warning("%s: %s %s: %s.", source.path, lines.rows, notice, lines.of(source))
+            log.warning("%s: %s %s: %s.", source.path, lines.rows, notice, lines.of(source))
 
 
 def _unlabelled_error(source: Source, lines: Lines, marks: set[str]) -> InputError:
@@ -129,3 +132,126 @@ def _unlabelled_error(source: Source, lines: Lines, marks: set[str]) -> InputErr
         f"{source.place(lines.first[0])}: the label is missing{f' ({shown})' if shown else ''}{others}."
         f" Give --skip_unlabelled to leave such rows out.{advice}"
     )
+
+
+def find_columns(table: Table, label_names: Names, taken: Sequence[int] = ()) -> tuple[tuple[int, ...], int | None]:
+    """The text's columns, and the label's. Without a telling name, one is taken only when no other could be meant."""
+    source, wants_label = table.source, table.labelled and bool(label_names)
+    label = table.find("label_column", label_names) if wants_label else None
+    text, pair = table.find("text_column", ()), table.find("text_pair_column", ())
+    if _is_cola(table):
+        text, label = 3 if text is None else text, 1 if label is None and wants_label else label
+    free = table.unused(label, *taken)
+    if text is None and (named := _named_pair(table, free, is_sure=label is not None or bool(source.pairs))):
+        text, pair = named[0], named[1] if pair is None else pair
+    if text is None:
+        text = _single_text(table, [at for at in free if at != pair], label_names, label is not None or bool(taken))
+    others = [at for at in free if at not in (text, pair) and is_running_text(table.values[at])]
+    others = [at for at in others if not table.keys[at].startswith("label")]
+    if pair is None and source.pairs and len(others) == 1:
+        text, pair = (text, others.pop()) if source.text_column else sorted((text, others.pop()))
+    texts = (text,) if pair is None else (text, pair)
+    if wants_label and label is None:
+        candidates = [at for at in free if at not in texts]
+        if len(candidates) > 1:
+            candidates = [at for at in candidates if at not in others] or candidates
+        if len(candidates) != 1 or (candidates[0] in others and not repeats(table.values[candidates[0]])):
+            flags = [at for at in candidates if set(table.values[at]) <= {"0", "1"}]
+            advice = ". If each column of 0 and 1 is a label, give --task multi_label" * (len(flags) > 1)
+            raise table.unclear(f"it is not clear which column holds the label{advice}", "label_column", is_absent=True)
+        label = candidates[0]
+    if len({*texts, label}) <= len(texts):
+        raise table.unclear("one column cannot serve twice", "text_column")
+    if source.text_column is None:
+        refuse_numbers(table, text)
+        check_none_is_left(table, texts, [at for at in others if at != label])
+    return texts, label
+
+
+def check_none_is_left(table: Table, texts: Sequence[int], others: Sequence[int], may_be_pairs: bool = True) -> None:
+    """`others` hold running text too. Those such as MNLI's `sentence1_parse` only restate a column that is read."""
+    stems = tuple(table.keys[at] for at in texts if len(texts) > 1 and table.keys[at])
+    if not (others := [at for at in others if not table.keys[at].startswith(stems)]):
+        return
+    found, first = listing(map(table.name, others)), _flag_value(table, texts[0])
+    if table.source.pairs is False and len(texts) == 1:
+        log.warning("%s: the model reads single texts, so the text in %s is ignored.", table.source.path, found)
+        return
+    second = _flag_value(table, texts[1] if len(texts) > 1 else others[0])
+    advice = (
+        f"to read two, add --text_pair_column {second}" if may_be_pairs else "to read both, join them in one column"
+    )
+    raise InputError(
+        f"{table.source.path}: besides {listing(map(table.name, texts))}, there is running text in {found}. To read one"
+        f" text, give --text_column {first}; {advice}"
+    )
+
+
+def refuse_numbers(table: Table, column: int) -> None:
+    filled = list(filter(None, table.values[column]))
+    if filled and all(map(is_numeric, filled)):
+        raise table.unclear(f"{table.name(column)} holds numbers, not texts", "text_column")
+
+
+def is_running_text(values: Sequence[str]) -> bool:
+    """Phrases of three words or more, unlike names, dates, addresses on the web and the titles of a few classes."""
+    if not (texts := [value[:500] for value in values if value and parse_nested(value) is None][:200]):
+        return False
+    whole = "".join(texts)
+    unspaced = sum(character >= _FIRST_UNSPACED and character.isalpha() for character in whole)
+    words = max(sum(len(text.split()) for text in texts), unspaced / _CHARACTERS_PER_WORD) / len(texts)
+    is_class = words < 5 and len(set(texts)) * 5 <= len(texts)
+    return words >= 3 and not is_class and sum(map(str.isalpha, whole)) > sum(map(str.isdigit, whole))
+
+
+def _named_pair(table: Table, free: list[int], is_sure: bool) -> tuple[int, int] | None:
+    """With `is_sure`, the second column is known not to be the label, so an answer may be as short as a word."""
+    keys = {table.keys[at]: at for at in free if table.keys.count(table.keys[at]) == 1}
+    for first, second in column_names.PAIRS:
+        if first in table.keys and second in table.keys:
+            return table.require("", ({first},), "text"), table.require("", ({second},), "second text")
+    if table.source.pairs is False:
+        return None
+    running = {name for name, at in keys.items() if is_running_text(table.values[at])}
+    pairs = []
+    for first, second in itertools.permutations(keys, 2):
+        are_twins = any(
+            first.endswith(one) and first.removesuffix(one) + two == second for one, two in column_names.TWIN_ENDINGS
+        )
+        if not are_twins and not (first in column_names.FIRST_TEXTS and second in column_names.SECOND_TEXTS):
+            continue
+        is_asked = is_sure and (are_twins or first in ("question", "query") or bool(table.source.pairs))
+        has_words = all(any(map(str.isalpha, "".join(table.values[keys[name]][:50]))) for name in (first, second))
+        if {first, second} <= running or (is_asked and has_words and (running <= {first, second})):
+            pairs.append((keys[first], keys[second]))
+    return pairs[0] if len(pairs) == 1 else None
+
+
+def _single_text(table: Table, free: list[int], label_names: Names, has_label: bool) -> int:
+    if (named := table.find("text_column", column_names.TEXT)) is not None:
+        return named
+    running = [at for at in free if is_running_text(table.values[at])]
+    if len(running) == 1 or (len(running) == 2 and table.source.pairs):
+        return running[0]
+    others = sorted(free, key=lambda index: sum(map(len, table.values[index])))
+    # Of two columns, the shorter may be a label: one that every row has, and that comes again or is a number.
+    if len(others) == 2 and not has_label and len(running) < 2:
+        values = table.values[others[0]]
+        is_label = repeats(values) or (label_names is column_names.SCORE and all(map(is_numeric, values)))
+        if is_label and (table.labelled or all(values)):
+            del others[0]
+    if len(others) != 1:
+        advice = "; for pairs, name the second with --text_pair_column" * (len(running) > 1)
+        raise table.unclear(f"it is not clear which column holds the text{advice}", "text_column")
+    return others[0]
+
+
+def _flag_value(table: Table, column: int) -> str:
+    return table.titles[column] if table.titles[column].isidentifier() else str(column + 1)
+
+
+def _is_cola(table: Table) -> bool:
+    """GLUE's one file without a header: source, label, the author's mark (such as "*"), sentence."""
+    if table.has_header or table.width != 4:
+        return False
+    return set(table.values[1]) <= {"0", "1"} and not any(map(str.isalnum, "".join(table.values[2])))

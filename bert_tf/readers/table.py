@@ -6,13 +6,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from absl import logging
-
-from bert_tf.errors import InputError, counted, listing, quoted
+from bert_tf.errors import InputError, counted, listing, log, quoted
 from bert_tf.readers import column_names, delimited
 from bert_tf.readers.cells import is_blank, is_numeric, spelt
 from bert_tf.readers.column_names import Names, key
-from bert_tf.readers.formats import open_rows
+from bert_tf.readers.file_formats import open_rows
 from bert_tf.readers.json_records import HEADER_LINE
 from bert_tf.readers.sources import MAX_TITLE_ROWS, SAMPLE_ROWS, Row, Source
 
@@ -138,7 +136,7 @@ class Table:
             yield row
         if rejoined:
             problem = "the text ran past the last column and was joined up again"
-            logging.warning("%s: in %s, %s: %s.", self.source.path, rejoined.rows, problem, rejoined.of(self.source))
+            log.warning("%s: in %s, %s: %s.", self.source.path, rejoined.rows, problem, rejoined.of(self.source))
 
     def _rows(self, logs: bool) -> Iterator[Row]:
         header = self._header.cells if self._header and self.width > 1 else [None]
@@ -150,7 +148,7 @@ class Table:
                 continue
             if first == header[0] and first is not None and list(map(spelt, row.cells[: row.width])) == header:
                 if logs:
-                    logging.warning("%s repeats the header and is skipped.", self.source.place(row.line))
+                    log.warning("%s repeats the header and is skipped.", self.source.place(row.line))
                 continue
             yield row
 
@@ -288,7 +286,7 @@ def _find_header(sample: Sequence[_Line], width: int, known: set[str]) -> _Line 
 
 
 def _could_be_header(first: _Line, sample: Sequence[_Line]) -> bool:
-    """Its cells are short names, or the questions of a survey."""
+    """Its cells are short names, or the questions of a summarize."""
     asks = sum(row.cells[-1].endswith("?") for row in sample)
     return all(
         (len(cell.split()) <= 3 and len(cell) < 30 and not re.search(r"[.!,。]$|^\S*\d\S*$", cell))

@@ -1,77 +1,31 @@
-"""Multiple choice, as for SWAG: each choice is scored as a pair with the context, and the scores compete."""
-
-import dataclasses
-import string
-from collections.abc import Sequence
-from typing import Any
+"""The model that picks one of several choices."""
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from bert_tf.checkpoints import names
-from bert_tf.checkpoints.folder import Weights
-from bert_tf.data import ragged
-from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups
-from bert_tf.data.size_checks import limited
-from bert_tf.data.texts import Columns, choice_columns
-from bert_tf.errors import RowError
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.readers.cells import label_name
-from bert_tf.tasks.answering import Answerer
-from bert_tf.tasks.pooled import PooledModel
-from bert_tf.tasks.reports import Mistake, Report
-from bert_tf.tasks.task import Answers, Task
-from bert_tf.tokenization.limits import CHOICES, MAX_READ_BYTES, TOKENS
-from bert_tf.tokenization.tokenizer import read_start
-from bert_tf.training.losses import on_logits
+from bert_tf.modeling.heads import Head, PooledHead
+from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.choice import Choosing
+from bert_tf.schema.limits import CHOICES, MAX_READ_BYTES, TOKENS
+from bert_tf.tasks.fitting import KerasLoss, on_logits
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization import ragged
+from bert_tf.tokenization.size_checks import limited
+from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features, read_start
 
 _ABSENT = -1e4  # The logit of a place that holds no choice.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Choosing(Task):
-    name = "choice"
-    metrics = ("accuracy",)
-    inputs = ("context", "choices")
-    listed = ("probabilities",)
-    streams = False
-    reads_pairs = True
+class ChoiceHead(PooledHead):
+    """A score for each pair, `[pairs, 1]`; or, given a `choice_mask`, logits as `[contexts, choices]`."""
 
-    def columns(self, x: Any) -> Columns:
-        return choice_columns(x)
-
-    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        """The right choice's index from 0, its text, or its letter."""
-        truths = []
-        for row, (choices, label) in enumerate(zip(columns["choices"], map(label_name, y), strict=True)):
-            letters = {
-                name: at
-                for at, letter in enumerate(string.ascii_uppercase[: len(choices)])
-                for name in (letter, letter.lower())
-            }
-            texts = {choice.decode(errors="replace").strip(): at for at, choice in enumerate(choices)}
-            if (index := (letters | texts | {str(at): at for at in range(len(choices))}).get(label)) is None:
-                raise RowError(
-                    row, f'label "{label:.40}" is not the index (0 to {len(choices) - 1}), letter or text of a choice'
-                )
-            truths.append(index)
-        return np.array(truths, np.int32)
-
-    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        answers = model.all_answers_to(columns)
-        mistakes = [
-            Mistake(row, int(truths[row]), int(answers["choice"][row]), float(answers["probabilities"][row].max()))
-            for row in np.flatnonzero(answers["choice"] != truths).tolist()
-        ]
-        return Report({"accuracy": 1 - len(mistakes) / len(truths), "examples": len(truths)}, mistakes)
-
-    def samples(self, texts: list[Any]) -> list[Any]:
-        return [[(text, texts[: row + 1]) for row, text in enumerate(texts)]]
+    def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
+        scores = super().call(encoded, features, dropout=dropout)
+        return _by_context(scores[:, 0], features["choice_mask"]) if "choice_mask" in features else scores
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class MultipleChoice(PooledModel):
+class MultipleChoice(TaskModel[Choosing]):
     """Picks the choice that best follows a context. `predict` returns `choice`, `probabilities`, `count`, `truncated`.
 
     >>> model = bert_tf.MultipleChoice.from_pretrained("google/bert_uncased_L-2_H-128_A-2")
@@ -82,11 +36,11 @@ class MultipleChoice(PooledModel):
     """
 
     task_type = Choosing
-    transformers_head = "ForMultipleChoice"
+    uses_pooler = True
     evaluates_answers = False
 
-    def _build_head(self) -> None:
-        self.classifier = self._new_dense(1, "classifier")
+    def new_head(self) -> Head:
+        return ChoiceHead(self.encoder.config, 1)
 
     def tokenize(self, context: tf.Tensor, choices: tf.Tensor, choice_count: tf.Tensor) -> Features:  # type: ignore[override]
         """A row of tokens for each choice; and, with a row for each context, `choice_mask` and `truncated`."""
@@ -101,24 +55,21 @@ class MultipleChoice(PooledModel):
 
     def _pairs(self, context: tf.Tensor, choices: tf.Tensor, rows: tf.Tensor) -> Features:
         """Choice `i` after context `rows[i]`. A context is tokenized once, and its pieces are repeated."""
-        first, second = (self.tokenizer.wordpiece(read_start(texts)) for texts in (context, choices))
+        first, second = (self.tokenizer.splitter(read_start(texts)) for texts in (context, choices))
         starts, counts = (tf.gather(each, rows) for each in (first.row_splits, ragged.row_counts(first.row_splits)))
         choice_counts = ragged.row_counts(second.row_splits)
-        tokens = tf.reduce_sum(tf.minimum(counts + choice_counts + 3, self.max_length))
+        tokens = tf.reduce_sum(
+            tf.minimum(counts + choice_counts + self.tokenizer.template.overhead(2), self.max_length)
+        )
         # Truncation needs to know only that a context is too long, and whether it is the longer of the two.
         counts = tf.minimum(limited(counts, TOKENS, [tokens]), tf.maximum(choice_counts + 1, self.max_length))
         repeated = tf.gather(first.ids, ragged.ranges(starts, counts)), ragged.row_splits(counts)
         texts = [tf.zeros_like(choices), choices]
         return self.tokenizer.truncate(texts, [repeated, (second.ids, second.row_splits)], self.max_length)
 
-    def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
-        """From the output of `tokenize` to logits, `[contexts, choices]`."""
-        return _by_context(super().call(inputs, training, dropout)[:, 0], inputs["choice_mask"])
-
-    def answer_from_tokens(self, features: Features) -> Answers:
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
         """Each row is one pair of a context and a choice."""
-        scores = in_length_groups(lambda group: self._logits(group, Dropout()), features, 1)
-        return {"score": scores[:, 0], "truncated": features["truncated"]}
+        return {"score": values[:, 0]}
 
     def answer(self, **inputs: tf.Tensor) -> Answers:
         features = self.tokenize(**inputs)
@@ -131,7 +82,9 @@ class MultipleChoice(PooledModel):
             "truncated": features["truncated"],
         }
 
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+    def compile(
+        self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
+    ) -> None:
         """The defaults are cross-entropy and accuracy. Losses and metrics get the right choice's index, and logits."""
         loss = on_logits(loss, keras.losses.SparseCategoricalCrossentropy)
         accuracy = keras.metrics.SparseCategoricalAccuracy("accuracy")
@@ -144,9 +97,6 @@ class MultipleChoice(PooledModel):
         order = tf.argsort(tf.cast(~tf.reshape(taken, [-1]), tf.int32), stable=True)
         token_rows = tf.maximum(tf.gather(tf.reshape(numbers, [-1]), order) - 1, 0)
         return {name: tf.gather(features[name], token_rows) for name in TOKEN_GRIDS} | {"choice_mask": taken}
-
-    def _head_weights(self) -> Weights:
-        return names.layer_weights("classifier", self.classifier)
 
 
 def _choice_numbers(mask: tf.Tensor) -> tf.Tensor:

@@ -1,60 +1,27 @@
-"""Classification of a text, or of a pair of texts."""
+"""The model that gives a text, or a pair of texts, one label."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import logging
 
-from bert_tf.data.batching import Features, in_length_groups
-from bert_tf.data.labels import label_ids
-from bert_tf.data.texts import Columns
-from bert_tf.errors import InputError, RowError
-from bert_tf.tasks.answering import Answerer
-from bert_tf.tasks.label_model import LabelModel
-from bert_tf.tasks.metrics import classification_metrics
-from bert_tf.tasks.pooled import TextModel
-from bert_tf.tasks.reports import Mistake, Report, class_score, count_confusion
-from bert_tf.tasks.task import Answers, TextTask
-from bert_tf.training.losses import on_logits
+from bert_tf.errors import InputError, RowError, log, printable
+from bert_tf.modeling.heads import Head, PooledHead
+from bert_tf.schema.classify import Classification
+from bert_tf.schema.labels import label_ids
+from bert_tf.settings import given
+from bert_tf.tasks.fitting import KerasLoss, on_logits
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization.tokenizer import Features
 
 _REVIEWED_BATCHES = 16
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Classification(TextTask):
-    name = "classify"
-    metrics = ("accuracy", "f1", "matthews")
-    has_classes = True
-
-    labels: list[str]
-
-    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        labels = np.asarray(y, dtype=object)
-        if labels.size != len(labels):
-            raise InputError(
-                f"expected one label name or index for each text, but the labels have shape {labels.shape}"
-            )
-        return label_ids(labels.ravel(), self.labels)
-
-    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        probabilities = model.all_answers_to(columns)["probabilities"]
-        predicted = probabilities.argmax(axis=-1)
-        confusion = count_confusion(truths, predicted, self.labels)
-        counts = zip(confusion.counts.diagonal(), confusion.counts.sum(1), confusion.counts.sum(0), strict=True)
-        mistakes = [
-            Mistake(row, self.labels[truths[row]], self.labels[predicted[row]], float(probabilities[row].max()))
-            for row in np.flatnonzero(predicted != truths).tolist()
-        ]
-        classes = {label: class_score(*found) for label, found in zip(self.labels, counts, strict=True)}
-        return Report(classification_metrics(truths, predicted, len(self.labels)), mistakes, classes, confusion)
-
-
 @keras.saving.register_keras_serializable(package="bert_tf")
-class TextClassifier(LabelModel, TextModel):
+class TextClassifier(TaskModel[Classification]):
     """Gives each text one of its labels. `predict` returns `label`, `score`, `probabilities` and `truncated`.
 
     >>> model = bert_tf.TextClassifier.from_pretrained("google/bert_uncased_L-2_H-128_A-2", labels=["ham", "spam"])
@@ -65,19 +32,44 @@ class TextClassifier(LabelModel, TextModel):
     """
 
     task_type = Classification
-    description = "single-label classification"
+    uses_pooler = True
     evaluates_answers = False
 
-    def answer_from_tokens(self, features: Features) -> Answers:
-        probabilities = tf.nn.softmax(in_length_groups(self, features, len(self.labels)))
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | Path,
+        labels: Sequence[str | int] | None = None,
+        *,
+        max_length: int | None = None,
+        pairs: bool | None = None,
+    ) -> Self:
+        """Load a classifier, or a pretrained encoder to fine-tune as one.
+
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            labels: The label names. A stored head is kept if they are left out, are its own in any order, or name a
+                head that had no names. Other labels get a new head.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+            pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
+        """
+        settings = given(labels=labels, max_length=max_length, pairs=pairs)
+        return cls.from_settings(name_or_folder, settings)
+
+    def new_head(self) -> Head:
+        return PooledHead(self.encoder.config, len(self.labels))
+
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
+        probabilities = tf.nn.softmax(values)
         return {
             "label": tf.gather(self.labels, tf.argmax(probabilities, axis=-1)),
             "score": tf.reduce_max(probabilities, axis=-1),
             "probabilities": probabilities,
-            "truncated": features["truncated"],
         }
 
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+    def compile(
+        self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
+    ) -> None:
         """Keras's `compile`. What is left out keeps its default: the recipe's optimizer, cross-entropy, accuracy.
 
         Losses and metrics get label indices and logits.
@@ -85,17 +77,14 @@ class TextClassifier(LabelModel, TextModel):
         loss = on_logits(loss, keras.losses.SparseCategoricalCrossentropy)
         super().compile(optimizer=optimizer, loss=loss, **{"metrics": ["accuracy"], **kwargs})
 
-    def _weights_by_target(self, class_weight: Mapping[Any, float]) -> dict[int, float]:
+    def weights_by_target(self, class_weight: Mapping[str | int, float]) -> dict[int, float]:
         try:
             ids = label_ids(class_weight, self.labels).tolist()
         except RowError as error:
             raise InputError(f"class_weight: {error.problem}") from None
         return dict.fromkeys(range(len(self.labels)), 1.0) | dict(zip(ids, class_weight.values(), strict=True))
 
-    def _head_description(self) -> dict[str, Any]:
-        return {"problem_type": "single_label_classification", **super()._head_description()}
-
-    def _review_training(self, batches: tf.data.Dataset) -> None:
+    def review_training(self, batches: tf.data.Dataset) -> None:
         predicted: list[int] = []
         true: set[int] = set()
         for features, targets, *_ in batches.take(_REVIEWED_BATCHES):
@@ -104,9 +93,9 @@ class TextClassifier(LabelModel, TextModel):
             if len(set(predicted)) > 1:
                 return
         if len(true) > 1:
-            logging.warning(
+            log.warning(
                 'The model predicts "%s" for all of %d sampled training texts, so it has learnt little.'
                 " Try more epochs, another learning rate or class weights.",
-                self.labels[predicted[0]],
+                printable(self.labels[predicted[0]]),
                 len(predicted),
             )

@@ -1,88 +1,72 @@
-"""One vector for a whole text."""
+"""The model that gives a whole text one vector."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.pooling_files import POOLINGS, describe_embedder, read_embedder
-from bert_tf.data import ragged
-from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups, mapped
-from bert_tf.data.texts import COLUMNS, Columns, text_columns
-from bert_tf.errors import InputError, listing
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.readers.cells import parse_numbers
-from bert_tf.tasks.answering import Answerer
-from bert_tf.tasks.fitting import Data
-from bert_tf.tasks.headless import HeadlessModel
-from bert_tf.tasks.metrics import correlations, ranks
-from bert_tf.tasks.regress import sampled_scores
-from bert_tf.tasks.reports import Report, numeric_mistakes
-from bert_tf.tasks.task import Answers, Task
-from bert_tf.training.losses import cosent
+from bert_tf.checkpoints.sentence_transformers import describe_embedder
+from bert_tf.errors import InputError
+from bert_tf.modeling.config import BertConfig
+from bert_tf.modeling.encoder import LayerChoice
+from bert_tf.modeling.heads import Head
+from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.embed import NEEDS_PAIRS, Embedding
+from bert_tf.schema.inputs import COLUMNS
+from bert_tf.settings import Settings, given
+from bert_tf.tasks.fitting import KerasLoss
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization import ragged
+from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features
+from bert_tf.training.batching import Batch, Data, example_batches, mapped, sampled_targets
 
-_NEEDS_PAIRS = "an embedder is trained and scored on pairs of texts, each with a number for how alike they are"
-# Named as in sentence-transformers. Each compares the rows of two `[pairs, size]` arrays.
-_SIMILARITIES = {
-    "cosine": lambda first, second: _cosines(first, second).numpy(),
-    "dot": lambda first, second: (first * second).sum(axis=1),
-    "euclidean": lambda first, second: -np.linalg.norm(first - second, axis=1),
-    "manhattan": lambda first, second: -np.abs(first - second).sum(axis=1),
-}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Embedding(Task):
-    name = "embed"
-    metrics = ("pearson", "spearman")
-    inputs = COLUMNS
-
-    pooling: str = "mean"
-    normalize: bool = False
-    layers: str = "last"
-    prompt: str = ""  # Goes in front of every text.
-    prompts: dict[str, str] = dataclasses.field(default_factory=dict)  # All that the model knows, by name.
-    include_prompt: bool = True  # Whether the pooling covers `[CLS]` and the prompt's tokens.
-    truncate_dim: int | None = None  # Keeps the first numbers of the embedding, after it was normalized.
-    similarity: str = "cosine"  # Of two embeddings, in `score`.
-
-    def __post_init__(self) -> None:
-        for name, supported in (("pooling", POOLINGS), ("similarity", _SIMILARITIES)):
-            if getattr(self, name) not in supported:
-                raise InputError(f'{name} "{getattr(self, name)}" is not one of: {listing(supported)}')
-        if self.truncate_dim is not None and self.truncate_dim < 1:
-            raise InputError(f"truncate_dim must be at least 1, not {self.truncate_dim}")
-        if self.prompt and self.prompt not in self.prompts.values():
-            object.__setattr__(self, "prompts", {**self.prompts, "default": self.prompt})
-
-    def columns(self, x: Any) -> Columns:
-        if "text_pair" in (columns := super().columns(x)):
-            raise InputError(
-                "an embedder reads single texts, but was given pairs; on the command line give --text_column"
-            )
-        return columns
-
-    def labelled_columns(self, x: Any) -> Columns:
-        if "text_pair" not in (columns := text_columns(x)):
-            raise InputError(_NEEDS_PAIRS)
-        return columns
-
-    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        return parse_numbers(y)
-
-    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        first, second = (model.all_answers_to({"text": columns[name]})["embedding"] for name in COLUMNS)
-        found = _SIMILARITIES[self.similarity](first, second)
-        errors = np.abs(ranks(truths) - ranks(found)) / len(truths)
-        return Report(correlations(truths, found) | {"examples": len(truths)}, numeric_mistakes(truths, found, errors))
+_COSENT_SCALE = 20.0
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class TextEmbedder(HeadlessModel):
+def cosent(scores: tf.Tensor, cosines: tf.Tensor) -> tf.Tensor:
+    """CoSENT (Su 2022): of two pairs, the one with the higher score should have the higher cosine."""
+    gaps = _COSENT_SCALE * (cosines[None, :] - cosines[:, None])
+    misordered = tf.where(scores[:, None] > scores[None, :], gaps, -1e4)
+    return tf.reduce_logsumexp(tf.concat([[0.0], tf.reshape(misordered, [-1])], axis=0)) + tf.zeros_like(cosines)
+
+
+class PoolingHead(Head):
+    """To `[batch, size]`. Given `pair_rows`, `[pairs, 2]`, it returns those rows' cosines."""
+
+    def __init__(self, config: BertConfig, task: Embedding, first: int) -> None:
+        """The pooling starts at column `first`."""
+        super().__init__()
+        self.task, self.first, self.layer_choice = task, first, task.layers
+        size = config.hidden_size * LayerChoice(task.layers, config.num_hidden_layers).width
+        self.size = min(size, task.truncate_dim or size)
+
+    def positions(self, features: Features) -> tf.Tensor | None:
+        return tf.zeros_like(features["token_ids"][:, :1]) + self.first if self.task.pooling == "cls" else None
+
+    def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
+        embedding = self._pooled(tf.cast(encoded["sequence_output"], tf.float32), features["padding_mask"])
+        if "pair_rows" in features:
+            pairs = tf.nn.l2_normalize(tf.gather(embedding[:, : self.size], features["pair_rows"]), axis=2)
+            return tf.reduce_sum(pairs[:, 0] * pairs[:, 1], axis=1)
+        return (tf.nn.l2_normalize(embedding, axis=1) if self.task.normalize else embedding)[:, : self.size]
+
+    def _pooled(self, states: tf.Tensor, padding_mask: tf.Tensor) -> tf.Tensor:
+        if (pooling := self.task.pooling) == "cls":
+            return states[:, 0]
+        mask = tf.expand_dims(tf.cast(padding_mask, tf.bool), 2)
+        if self.first:
+            states, mask = states[:, self.first :], mask[:, self.first :]
+        if pooling == "max":
+            return tf.reduce_max(tf.where(mask, states, tf.float32.min), axis=1)
+        count = tf.reduce_sum(tf.cast(mask, tf.float32), axis=1)
+        return tf.reduce_sum(states, axis=1) / (count if pooling == "mean" else tf.sqrt(count))
+
+
+@keras.saving.register_keras_serializable(package="bert_tf")
+class TextEmbedder(TaskModel[Embedding]):
     """`predict` returns `embedding` and `truncated`. A sentence-transformers model keeps its settings.
 
     >>> model = bert_tf.TextEmbedder.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
@@ -92,20 +76,63 @@ class TextEmbedder(HeadlessModel):
     """
 
     task_type = Embedding
+    uses_pooler = None
 
     @classmethod
-    def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        return read_embedder(checkpoint.folder) | {"max_length": checkpoint.max_length}
+    def from_pretrained(
+        cls,
+        name_or_folder: str | Path,
+        *,
+        max_length: int | None = None,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        layers: str | None = None,
+        prompt: str | None = None,
+        include_prompt: bool | None = None,
+        truncate_dim: int | None = None,
+        similarity: str | None = None,
+    ) -> Self:
+        """Load any encoder as an embedder. What is left out is as the model's files state it.
 
-    def _build_head(self) -> None:
-        super()._build_head()
-        self.size = min(self.size, self.task.truncate_dim or self.size)
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            max_length: Tokens that the encoder reads at once.
+            pooling: "mean", "cls", "max" or "mean_sqrt_len_tokens". If the model states none, "mean".
+            normalize: Whether to scale each vector to length 1.
+            layers: "last", "sum_last_four", "concat_last_four", or numbers to concatenate, as in "0,6,-1".
+            prompt: Text to put in front of every text, such as "query: ". "" turns the model's own off.
+            include_prompt: Whether the pooling covers the prompt's tokens.
+            truncate_dim: Keep only this many numbers of each embedding.
+            similarity: How `score` compares two embeddings: "cosine", "dot", "euclidean" or "manhattan".
+        """
+        settings = given(
+            max_length=max_length,
+            pooling=pooling,
+            normalize=normalize,
+            layers=layers,
+            prompt=prompt,
+            include_prompt=include_prompt,
+            truncate_dim=truncate_dim,
+            similarity=similarity,
+        )
+        return cls.from_settings(name_or_folder, settings)
+
+    def new_head(self) -> Head:
         prompt = self.task.prompt
-        pieces = self.tokenizer.wordpiece(tf.constant([prompt, "a", f"{prompt}a"]))
-        alone, text, joined = np.split(pieces.ids.numpy(), pieces.row_splits[1:-1])
-        if [*alone, *text] != [*joined]:
+        pieces = self.tokenizer.splitter(tf.constant([prompt, "a", f"{prompt}a"]))
+        alone, text, together = np.split(pieces.ids.numpy(), pieces.row_splits[1:-1])
+        if [*alone, *text] != [*together]:
             raise InputError(f"the prompt {prompt!r} would run into a text's first word; end it with a space")
         self._prompt_ids = alone
+        skipped = len(self.tokenizer.template.start) + len(alone) if prompt and not self.task.include_prompt else 0
+        return PoolingHead(self.encoder.config, self.task, skipped)
+
+    @property
+    def reduced_size(self) -> int:
+        return self.head.size
+
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
+        return {"embedding": values}
 
     def tokenize(self, **inputs: tf.Tensor) -> Features:
         return self._prompted(super().tokenize(**inputs))
@@ -117,45 +144,24 @@ class TextEmbedder(HeadlessModel):
         """The prompt goes in as ids, after `[CLS]`, so that callers of `from_ids` and the flatbuffer get it too."""
         if not (count := len(self._prompt_ids)):
             return features
-        if count + 2 >= self.max_length:
+        if count >= self.tokenizer.template.room(self.max_length, 1):
             raise InputError(f"max_length {self.max_length} leaves no room for text beside a prompt of {count} tokens")
         ids = features["token_ids"]
         prompt = tf.zeros_like(ids[:, :1]) + self._prompt_ids
         length = ragged.count_true(features["padding_mask"]) + count
-        ids = tf.concat([ids[:, :1], prompt, ids[:, 1:]], axis=1)
+        start = len(self.tokenizer.template.start)
+        ids = tf.concat([ids[:, :start], prompt, ids[:, start:]], axis=1)
         longer = self.tokenizer.from_ids(ids, length, max_length=self.max_length)
         return longer | {"truncated": features["truncated"] | longer["truncated"]}
 
-    def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
-        """From the tokenizer's output to `[batch, size]`. With `pair_rows`, `[pairs, 2]`, to those rows' cosines."""
-        tokens, pooling = {name: inputs[name] for name in TOKEN_GRIDS if name in inputs}, self.task.pooling
-        first = len(self._prompt_ids) + 1 if self.task.prompt and not self.task.include_prompt else 0
-        if pooling == "cls":
-            tokens["positions"] = tf.zeros_like(inputs["token_ids"][:, :1]) + first
-        states = self.encoder(tokens, training=training, dropout=dropout, layers=self.task.layers)["sequence_output"]
-        states, mask = tf.cast(states, tf.float32), tf.expand_dims(tf.cast(inputs["padding_mask"], tf.bool), 2)
-        if first and pooling != "cls":
-            states, mask = states[:, first:], mask[:, first:]
-        if pooling == "cls":
-            embedding = states[:, 0]
-        elif pooling == "max":
-            embedding = tf.reduce_max(tf.where(mask, states, tf.float32.min), axis=1)
-        else:
-            count = tf.reduce_sum(tf.cast(mask, tf.float32), axis=1)
-            embedding = tf.reduce_sum(states, axis=1) / (count if pooling == "mean" else tf.sqrt(count))
-        if "pair_rows" in inputs:
-            return _cosines(*tf.unstack(tf.gather(embedding[:, : self.size], inputs["pair_rows"]), 2, axis=1))
-        return (tf.nn.l2_normalize(embedding, axis=1) if self.task.normalize else embedding)[:, : self.size]
-
-    def answer_from_tokens(self, features: Features) -> Answers:
-        return {"embedding": in_length_groups(self, features, self.size), "truncated": features["truncated"]}
-
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+    def compile(
+        self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
+    ) -> None:
         """Losses and metrics get each pair's score and cosine. The default is CoSENT, which compares their orders."""
         super().compile(optimizer=optimizer, loss=loss or cosent, **kwargs)
 
-    def _prepare_for(self, data: Data) -> None:
-        if self.loss is cosent and len(scores := np.unique(sampled_scores(data))) == 1:
+    def prepare_for(self, data: Data) -> None:
+        if self.loss is cosent and len(scores := np.unique(sampled_targets(data))) == 1:
             raise InputError(
                 f"every pair has the score {scores[0]:g}, but an embedder learns from the order of the scores;"
                 " add pairs that are less alike, such as texts of different rows with the score 0"
@@ -165,26 +171,22 @@ class TextEmbedder(HeadlessModel):
         if shuffle_seed is not None and self.loss is cosent and batch_size <= self.step_settings.accumulation_steps:
             raise InputError("an embedder learns by comparing pairs, so each part of a batch needs two or more")
 
-        def tokenize(inputs: dict[str, tf.Tensor], *rest: tf.Tensor) -> tuple[Any, ...]:
+        def tokenize(inputs: dict[str, tf.Tensor], *rest: tf.Tensor) -> Batch:
             if "text_pair" not in inputs:
-                raise InputError(_NEEDS_PAIRS)
+                raise InputError(NEEDS_PAIRS)
             features = self.tokenize(text=tf.reshape(tf.stack([inputs[name] for name in COLUMNS], axis=1), [-1]))
             pair_rows = tf.reshape(tf.range(tf.size(features["truncated"])), [-1, 2])
             truncated = tf.reduce_any(tf.gather(features["truncated"], pair_rows), axis=1)
             return (features | {"pair_rows": pair_rows, "truncated": truncated}, *rest)
 
-        return mapped(data.batches(batch_size, shuffle_seed), tokenize)
+        return mapped(example_batches(data, batch_size, shuffle_seed), tokenize)
 
     def take_features(self, features: Features, rows: tf.Tensor) -> Features:
         token_rows = tf.reshape(tf.gather(features["pair_rows"], rows), [-1])
         pair_rows = tf.reshape(tf.range(tf.size(token_rows)), [-1, 2])
         return {name: tf.gather(features[name], token_rows) for name in TOKEN_GRIDS} | {"pair_rows": pair_rows}
 
-    def _descriptions(self) -> dict[str, Any]:
+    def descriptions(self) -> Settings:
         if self.task.layers != "last":  # sentence-transformers has no way to say so.
-            return super()._descriptions()
-        return super()._descriptions() | describe_embedder(self.settings(), self.encoder.config.hidden_size)
-
-
-def _cosines(first: Any, second: Any) -> tf.Tensor:
-    return tf.reduce_sum(tf.nn.l2_normalize(first, axis=1) * tf.nn.l2_normalize(second, axis=1), axis=1)
+            return super().descriptions()
+        return super().descriptions() | describe_embedder(self.settings(), self.encoder.config.hidden_size)

@@ -1,78 +1,43 @@
-"""The likeliest tokens for each `[MASK]` in a text."""
+"""The model that guesses masked tokens."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from bert_tf.checkpoints import names
-from bert_tf.checkpoints.encoder import BertEncoder
-from bert_tf.checkpoints.folder import Checkpoint, Weights
-from bert_tf.data import ragged
-from bert_tf.data.batching import TOKEN_GRIDS, Features, in_length_groups, mapped
-from bert_tf.data.texts import PREDICT_BATCH_SIZE, Columns, in_batches
 from bert_tf.errors import InputError
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.modeling.heads import MaskedTokenHead
-from bert_tf.pretraining.masking import choose_positions, mask_tokens
-from bert_tf.tasks.answering import Answerer, warn_of_truncation
-from bert_tf.tasks.fitting import Data
-from bert_tf.tasks.reports import Mistake, Report
-from bert_tf.tasks.task import Answers, Task
-from bert_tf.tasks.task_model import TaskModel
-from bert_tf.tokenization.tokenizer import Tokenizer, read_start
-from bert_tf.training.losses import token_crossentropy
+from bert_tf.modeling.heads import Head, MaskedTokenHead
+from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.fill_mask import MaskFilling
+from bert_tf.settings import given
+from bert_tf.tasks.fitting import KerasLoss, token_crossentropy
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization import ragged
+from bert_tf.tokenization.tokenizer import Features, read_start
+from bert_tf.training.batching import Batch, Data, mapped
+from bert_tf.training.masking import mask_tokens
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MaskFilling(Task):
-    name = "fill_mask"
-    metrics = ("accuracy",)
-    listed = ("tokens", "token_ids", "scores")
-    needs_labels = False
+class MaskHead(MaskedTokenHead):
+    """`[batch, length or positions, vocabulary]`; or, given a `wanted` grid, `[wanted, vocabulary]`."""
 
-    mask_id: int  # The tokenizer's. It is recorded so that an export can be scored.
-    top_k: int = 5
+    def positions(self, features: Features) -> tf.Tensor | None:
+        if "wanted" not in features:
+            return super().positions(features)
+        return ragged.padded(
+            tf.cast(tf.where(features["wanted"])[:, 1], tf.int32), ragged.count_true(features["wanted"])
+        )
 
-    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        """A text is its own label."""
-        if columns and y is not columns["text"]:
-            raise InputError("fill-mask learns from the texts alone, so give no labels")
-        return np.zeros(len(y), np.int32)
-
-    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        """Hide 15% of the tokens, the same ones each time, and count how many come back as the first guess."""
-        mistakes, masks, rows, truncated = [], 0, 0, 0
-        for batch in in_batches(columns, PREDICT_BATCH_SIZE):
-            tokens = model.run("tokenize", batch)
-            true, length = tokens["token_ids"], np.minimum(tokens["length"], self.max_length)
-            places = np.arange(length.max())
-            maskable = (places > 0) & (places < length[:, None] - 1)
-            positions, real = map(np.asarray, choose_positions(maskable, tf.constant([0, rows])))
-            hidden = np.zeros(true.shape, bool)
-            hidden[np.nonzero(real)[0], positions[real]] = True
-            request = {"token_ids": np.where(hidden, np.int32(self.mask_id), true), "length": tokens["length"]}
-            answers = model.run("from_ids", request)
-            for row, column, place in zip(*np.nonzero(hidden), hidden.cumsum(axis=1)[hidden] - 1, strict=True):
-                if answers["token_ids"][row, place, 0] != true[row, column]:
-                    source = batch["text"][row].decode(errors="replace")[
-                        tokens["start"][row, column] : tokens["end"][row, column]
-                    ]
-                    guess, score = answers["tokens"][row, place, 0], answers["scores"][row, place, 0]
-                    mistakes.append(Mistake(rows + int(row), source, guess, float(score)))
-            masks, rows, truncated = masks + int(hidden.sum()), rows + len(true), truncated + answers["truncated"].sum()
-        warn_of_truncation(truncated, rows)
-        return Report({"accuracy": (masks - len(mistakes)) / max(masks, 1), "masks": masks, "examples": rows}, mistakes)
-
-    def samples(self, texts: list[Any]) -> list[Any]:
-        return [["The capital of [MASK] is [MASK].", *texts[1:]]]
+    def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
+        if "wanted" not in features:
+            return super().call(encoded, features, dropout=dropout)
+        return self.on_tokens(ragged.real_cells(encoded["sequence_output"], ragged.count_true(features["wanted"]))[0])
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class MaskFiller(TaskModel):
+class MaskFiller(TaskModel[MaskFilling]):
     """`predict` returns `tokens`, `token_ids` and `scores` as `[batch, masks, top_k]`. `fit` takes texts alone.
 
     >>> model = bert_tf.MaskFiller.from_pretrained("google-bert/bert-base-uncased", top_k=1)
@@ -81,33 +46,58 @@ class MaskFiller(TaskModel):
     """
 
     task_type = MaskFilling
-    transformers_head = "ForMaskedLM"
     has_token_targets = has_padded_targets = True
 
-    def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, **settings: Any) -> None:
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: str | Path, *, max_length: int | None = None, top_k: int | None = None
+    ) -> Self:
+        """Load a pretrained model with its masked-token head.
+
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            max_length: Tokens that the encoder reads at once. By default, all that it has positions for.
+            top_k: The guesses for each mask; 5 by default.
+        """
+        settings = given(max_length=max_length, top_k=top_k)
+        return cls.from_settings(name_or_folder, settings)
+
+    def new_head(self) -> Head:
+        tokenizer = self.tokenizer
         if tokenizer.mask_id is None:
             raise InputError(f"the vocabulary lacks the special token {tokenizer.config.mask_token}")
-        super().__init__(encoder, tokenizer, **settings | {"mask_id": tokenizer.mask_id})
         if not 1 <= self.task.top_k <= (limit := min(len(tokenizer.vocabulary), 1000)):
             raise InputError(f"top_k must be from 1 to {limit}, not {self.task.top_k}")
+        self.task = dataclasses.replace(self.task, mask_id=tokenizer.mask_id)
+        return MaskHead(self.encoder)
 
-    @classmethod
-    def has_head(cls, checkpoint: Checkpoint) -> bool:
-        checkpoint.check_tied()
-        return checkpoint.has_layer(f"{names.MASKED_TOKEN_HEAD}.transform") and not checkpoint.config.is_decoder
+    @property
+    def reduced_size(self) -> int:
+        return 2 * self.task.top_k
 
-    def _build_head(self) -> None:
-        self.head = MaskedTokenHead(self.encoder.config, dtype="float32", name="masked_token_head")
+    def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
+        """For each mask, the best guesses' probabilities and then their ids."""
+        scores, ids = tf.math.top_k(tf.nn.softmax(logits)[:, : len(self.tokenizer.vocabulary)], self.task.top_k)
+        return tf.concat([scores, tf.cast(ids, tf.float32)], axis=1)
 
-    def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
-        """From the tokenizer's output, and `positions` if only some are wanted, to `[batch, n, vocabulary]` logits."""
-        hidden = self.encoder(inputs, training=training, dropout=dropout)["sequence_output"]
-        return self.head.on_grid(hidden, self.encoder.token_table())
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
+        scores, ids = tf.split(values, 2, axis=1)
+        ids, count = tf.cast(ids, tf.int32), ragged.count_true(features["wanted"])
+        return {
+            "tokens": ragged.padded_names(self.tokenizer.vocabulary, ids, count),
+            "token_ids": ragged.padded(ids, count),
+            "scores": ragged.padded(scores, count),
+            "count": count,
+        }
+
+    def answer_from_tokens(self, features: Features) -> Answers:
+        wanted = (features["token_ids"] == self.task.mask_id) & features["padding_mask"]
+        return super().answer_from_tokens(features | {"wanted": wanted})
 
     def answer(self, text: tf.Tensor) -> Answers:  # type: ignore[override]
         """The one place where a typed special token is not text."""
         parts = tf.strings.split(read_start(text), self.tokenizer.config.mask_token).with_row_splits_dtype(tf.int32)
-        pieces = self.tokenizer.wordpiece(parts.values)
+        pieces = self.tokenizer.splitter(parts.values)
         has_mask = tf.cast(ragged.spread(ragged.row_counts(parts.row_splits))[1] > 0, tf.int32)  # Before the part.
         sizes = ragged.row_counts(pieces.row_splits) + has_mask
         part, place = ragged.spread(sizes)
@@ -117,44 +107,18 @@ class MaskFiller(TaskModel):
         row_splits = tf.gather(ragged.row_splits(sizes), parts.row_splits)
         return self.answer_from_tokens(self.tokenizer.truncate([text], [(ids, row_splits)], self.max_length))
 
-    def answer_from_tokens(self, features: Features) -> Answers:
-        top_k = self.task.top_k
-
-        def guess(group: Features) -> tf.Tensor:
-            counts = ragged.count_true(group["wanted"])
-            positions = ragged.padded(tf.cast(tf.where(group["wanted"])[:, 1], tf.int32), counts)
-            tokens = {name: group[name] for name in TOKEN_GRIDS} | {"positions": positions}
-            hidden, _ = ragged.real_cells(self.encoder(tokens)["sequence_output"], counts)
-            probabilities = tf.nn.softmax(self.head(hidden, self.encoder.token_table()))[
-                :, : len(self.tokenizer.vocabulary)
-            ]
-            scores, ids = tf.math.top_k(probabilities, top_k)
-            return tf.concat([scores, tf.cast(ids, tf.float32)], axis=1)
-
-        wanted = (features["token_ids"] == self.task.mask_id) & features["padding_mask"]
-        scores, ids = tf.split(in_length_groups(guess, features | {"wanted": wanted}, 2 * top_k), 2, axis=1)
-        ids, count = tf.cast(ids, tf.int32), ragged.count_true(wanted)
-        return {
-            "tokens": ragged.padded_names(self.tokenizer.vocabulary, ids, count),
-            "token_ids": ragged.padded(ids, count),
-            "scores": ragged.padded(scores, count),
-            "count": count,
-            "truncated": features["truncated"],
-        }
-
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+    def compile(
+        self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
+    ) -> None:
         """Losses and metrics get the hidden tokens' ids as `[batch, n]`, padded with -1, and logits."""
         super().compile(optimizer=optimizer, loss=loss or token_crossentropy, **kwargs)
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
         """Training hides other tokens in each epoch. Without a seed, the same ones are hidden every time."""
 
-        def masked(batch: tuple[Any, ...], draw: tf.Tensor) -> tuple[Any, ...]:
+        def masked(batch: Batch, draw: tf.Tensor) -> Batch:
             features, _, *weights = batch
             return (*mask_tokens(features, self.tokenizer, tf.stack([draw, 0])), *weights)
 
         draws = tf.data.Dataset.random(shuffle_seed or 0, rerandomize_each_iteration=shuffle_seed is not None)
         return mapped(tf.data.Dataset.zip(super().token_batches(data, batch_size, shuffle_seed), draws), masked)
-
-    def _head_weights(self) -> Weights:
-        return names.masked_token_weights(self.head)

@@ -1,75 +1,24 @@
-"""Classification in which a text has any number of labels."""
+"""The model that gives a text any number of labels."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from bert_tf.data import ragged
-from bert_tf.data.batching import Features, in_length_groups
-from bert_tf.data.labels import label_id_lists
-from bert_tf.data.texts import Columns
-from bert_tf.errors import InputError
-from bert_tf.readers.cells import parse_label_list
-from bert_tf.tasks.answering import Answerer
-from bert_tf.tasks.label_model import LabelModel
-from bert_tf.tasks.pooled import TextModel
-from bert_tf.tasks.reports import Mistake, Report, class_score
-from bert_tf.tasks.task import Answers, TextTask
-from bert_tf.training.losses import on_logits
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MultiLabelClassification(TextTask):
-    name = "multi_label"
-    metrics = ("accuracy", "f1", "macro_f1")
-    listed = ("labels", "scores")
-
-    labels: list[str]
-    threshold: float = 0.5
-
-    def __post_init__(self) -> None:
-        if not 0 < self.threshold < 1:
-            raise InputError(f"threshold must be between 0 and 1, not {self.threshold}")
-
-    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        """Each row lists its labels, or the rows are a matrix of zeros and ones with a column for each label."""
-        cells = (row.decode() if isinstance(row, bytes) else row for row in y)
-        rows = [self._names(row) if isinstance(row, str) else list(row) if np.iterable(row) else [row] for row in cells]
-        if rows and all(len(row) == len(self.labels) and all(cell in (0, 1) for cell in row) for row in rows):
-            return np.array(rows, np.float32)
-        truths = np.zeros((len(rows), len(self.labels)), np.float32)
-        for row, ids in zip(truths, label_id_lists(rows, self.labels), strict=True):
-            row[ids] = 1
-        return truths
-
-    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        probabilities = model.all_answers_to(columns)["probabilities"]
-        true, predicted, labels = truths > 0, probabilities >= np.float32(self.threshold), np.array(self.labels)
-        counts = np.stack([true & predicted, true, predicted]).sum(axis=1)  # [hits, actual and guessed, labels]
-        classes = {label: class_score(*found) for label, found in zip(self.labels, counts.T, strict=True)}
-        wrong, errors = (true != predicted).any(axis=1), np.abs(truths - probabilities).max(axis=1)
-        metrics = {
-            "accuracy": float(1 - wrong.mean()),
-            "f1": class_score(*counts.sum(axis=1)).f1,
-            "macro_f1": float(np.mean([score.f1 for score in classes.values()])),
-            "examples": len(true),
-        }
-        mistakes = [
-            Mistake(row, labels[true[row]].tolist(), labels[predicted[row]].tolist(), float(errors[row]))
-            for row in np.flatnonzero(wrong).tolist()
-        ]
-        return Report(metrics, mistakes, classes)
-
-    def _names(self, cell: str) -> list[object]:
-        return [cell] if cell in self.labels else parse_label_list(cell)
+from bert_tf.checkpoints.sentence_transformers import describe_activation
+from bert_tf.modeling.heads import Head, PooledHead
+from bert_tf.schema.multi_label import MultiLabelClassification
+from bert_tf.settings import Settings, given
+from bert_tf.tasks.fitting import KerasLoss, on_logits
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization import ragged
+from bert_tf.tokenization.tokenizer import Features
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class MultiLabelClassifier(LabelModel, TextModel):
+class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
     """Gives each text every label whose probability reaches `threshold`, the likeliest first.
 
     >>> name = "google/bert_uncased_L-2_H-128_A-2"
@@ -81,10 +30,36 @@ class MultiLabelClassifier(LabelModel, TextModel):
     """
 
     task_type = MultiLabelClassification
-    description = "multi-label classification"
+    uses_pooler = True
 
-    def answer_from_tokens(self, features: Features) -> Answers:
-        probabilities = tf.nn.sigmoid(in_length_groups(self, features, len(self.labels)))
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | Path,
+        labels: Sequence[str | int] | None = None,
+        *,
+        max_length: int | None = None,
+        pairs: bool | None = None,
+        threshold: float | None = None,
+    ) -> Self:
+        """Load a multi-label classifier, or a pretrained encoder to fine-tune as one.
+
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            labels: The label names. A stored head is kept if they are left out, are its own in any order, or name a
+                head that had no names. Other labels get a new head.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+            pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
+            threshold: The probability from which a label is given. By default the stored one, or 0.5.
+        """
+        settings = given(labels=labels, max_length=max_length, pairs=pairs, threshold=threshold)
+        return cls.from_settings(name_or_folder, settings)
+
+    def new_head(self) -> Head:
+        return PooledHead(self.encoder.config, len(self.labels))
+
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
+        probabilities = tf.nn.sigmoid(values)
         scores, order = tf.math.top_k(probabilities, len(self.labels))
         count = ragged.count_true(scores >= self.task.threshold)
         return {
@@ -92,12 +67,13 @@ class MultiLabelClassifier(LabelModel, TextModel):
             "scores": ragged.padded(ragged.real_cells(scores, count)[0], count),
             "count": count,
             "probabilities": probabilities,
-            "truncated": features["truncated"],
         }
 
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+    def descriptions(self) -> Settings:
+        return {"config.json": super().descriptions()["config.json"] | describe_activation("sigmoid")}
+
+    def compile(
+        self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
+    ) -> None:
         """The default loss is binary cross-entropy. Losses and metrics get rows of zeros and ones, and logits."""
         super().compile(optimizer=optimizer, loss=on_logits(loss, keras.losses.BinaryCrossentropy), **kwargs)
-
-    def _head_description(self) -> dict[str, Any]:
-        return {"problem_type": "multi_label_classification", **super()._head_description()}

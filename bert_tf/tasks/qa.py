@@ -1,92 +1,47 @@
-"""Extractive question answering, as in SQuAD 1.1 and 2.0."""
+"""The model that finds an answer's span in a context (the paper's sections 4.2 and 4.3)."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from types import EllipsisType
+from typing import NamedTuple, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from bert_tf.checkpoints import names
-from bert_tf.checkpoints.folder import Checkpoint, Weights
-from bert_tf.checkpoints.heads import names_squad_2
-from bert_tf.data.batching import Features, in_length_groups, mapped, window_batches
-from bert_tf.data.labelled import Labelled
-from bert_tf.data.texts import Columns, objects, question_columns
-from bert_tf.errors import InputError, RowError
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.readers.questions import Gold, find_gold
-from bert_tf.tasks.answering import Answerer
-from bert_tf.tasks.fitting import Data
-from bert_tf.tasks.metrics import answer_scores
-from bert_tf.tasks.reports import Mistake, Report
-from bert_tf.tasks.span_search import Spans, best_spans, best_windows
-from bert_tf.tasks.task import Answers, Task
-from bert_tf.tasks.task_model import TaskModel
-from bert_tf.tokenization.limits import EXCLUDED
-from bert_tf.tokenization.questions import QuestionWindows
-from bert_tf.tokenization.spans import cut_spans
-from bert_tf.training.losses import token_crossentropy
+from bert_tf.errors import InputError
+from bert_tf.modeling.heads import DenseHead, Head
+from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.inputs import Inputs, Labels
+from bert_tf.schema.labels import LabelledData
+from bert_tf.schema.limits import EXCLUDED
+from bert_tf.schema.metrics import Scores
+from bert_tf.schema.qa import QuestionAnswering, answer_report, best_threshold
+from bert_tf.settings import Settings, given
+from bert_tf.tasks.fitting import KerasLoss, token_crossentropy
+from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tokenization import ragged
+from bert_tf.tokenization.template import Template
+from bert_tf.tokenization.tokenizer import Features
+from bert_tf.tokenization.windows import QuestionWindows, cut_spans
+from bert_tf.training.batching import Batch, Data, example_batches, mapped, window_batches
 
 _CHUNK_ROWS = 32
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class QuestionAnswering(Task):
-    name = "qa"
-    metrics = ("exact_match", "f1")
-    inputs = ("question", "context")
-    streams = False
-    reads_pairs = True
+class SpanHead(DenseHead):
+    """Start and end logits, `[batch, 2, length]`."""
 
-    max_length: int = 384
-    max_answer_length: int = 30  # Tokens.
-    # There is no answer where `no_answer_margin` is above this. None always answers.
-    no_answer_threshold: float | None = None
+    stored_name = "qa_outputs"
 
-    def __post_init__(self) -> None:
-        if not 1 <= self.max_answer_length <= 512:
-            raise InputError(f"max_answer_length must be from 1 to 512 tokens, not {self.max_answer_length}")
-
-    def columns(self, x: Any) -> Columns:
-        return question_columns(x)
-
-    def truths(self, columns: Columns, y: Sequence[Any]) -> np.ndarray:
-        golds = []
-        for row, (context, answers) in enumerate(zip(columns["context"], y, strict=True)):
-            try:
-                golds.append(find_gold(context.decode(errors="replace"), answers))
-            except InputError as error:
-                raise RowError(row, str(error)) from None
-        return objects(golds)
-
-    def report(self, model: Answerer, columns: Columns, truths: np.ndarray) -> Report:
-        answers = model.all_answers_to(columns)
-        return _report(answers["answer"], answers["score"], truths)
-
-    def samples(self, texts: list[Any]) -> list[Any]:
-        return [(texts[::-1], texts)]
-
-
-def _report(answers: np.ndarray, confidences: np.ndarray, golds: Sequence[Gold] | np.ndarray) -> Report:
-    scores = np.array([answer_scores(answer, gold.texts) for answer, gold in zip(answers, golds, strict=True)])
-    metrics = {"exact_match": float(scores[:, 0].mean()), "f1": float(scores[:, 1].mean()), "examples": len(scores)}
-    if 0 < (answerable := np.array([bool(gold.texts) for gold in golds])).sum() < len(golds):
-        metrics |= {"answerable_f1": float(scores[answerable, 1].mean())}
-        metrics |= {"unanswerable_f1": float(scores[~answerable, 1].mean())}
-    mistakes = [
-        Mistake(
-            row, list(dict.fromkeys(golds[row].texts)), answers[row], float((1 - scores[row, 1]) * confidences[row])
-        )
-        for row in np.flatnonzero(scores[:, 0] == 0).tolist()
-    ]
-    return Report(metrics, mistakes)
+    def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
+        logits = tf.transpose(tf.cast(self.dense.on_grid(encoded["sequence_output"]), tf.float32), [0, 2, 1])
+        return tf.where(tf.expand_dims(tf.cast(features["padding_mask"], tf.bool), 1), logits, EXCLUDED)
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
-class QuestionAnswerer(TaskModel):
+class QuestionAnswerer(TaskModel[QuestionAnswering]):
     """Finds the span of a context, of any length, that answers a question.
 
     >>> model = bert_tf.QuestionAnswerer.from_pretrained("distilbert/distilbert-base-cased-distilled-squad")
@@ -96,19 +51,37 @@ class QuestionAnswerer(TaskModel):
     """
 
     task_type = QuestionAnswering
-    transformers_head = "ForQuestionAnswering"
     has_token_targets = True
+    reduced_size = 5  # The fields of `Spans`.
 
     @classmethod
-    def _published_settings(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        length = min(QuestionAnswering.max_length, checkpoint.max_length)
-        return {"max_length": length, "no_answer_threshold": 0.0 if names_squad_2(checkpoint.folder) else None}
+    def from_pretrained(
+        cls,
+        name_or_folder: str | Path,
+        *,
+        max_length: int | None = None,
+        max_answer_length: int | None = None,
+        no_answer_threshold: float | EllipsisType | None = ...,
+    ) -> Self:
+        """Load a model that answers questions, or a pretrained encoder to fine-tune as one.
 
-    def _build_head(self) -> None:
-        self.span_logits = self._new_dense(2, "qa_outputs")
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            max_length: The tokens in a window, with the question's. By default the stored head's, or 384.
+            max_answer_length: The longest answer, in tokens. By default the stored one, or 30.
+            no_answer_threshold: There is no answer where `no_answer_margin` is above this. None always answers.
+                By default it is the stored one.
+        """
+        settings = given(max_length=max_length, max_answer_length=max_answer_length)
+        settings |= {} if no_answer_threshold is ... else {"no_answer_threshold": no_answer_threshold}
+        return cls.from_settings(name_or_folder, settings)
+
+    def new_head(self) -> Head:
+        head = SpanHead(self.encoder.config, 2)
         # A weight, so that it stays with the epoch that it was tuned for, and needs no new trace.
         self._threshold = self.add_weight((), "zeros", trainable=False, autocast=False, name="no_answer_threshold")
         self.no_answer_threshold = self.task.no_answer_threshold
+        return head
 
     @property
     def no_answer_threshold(self) -> float | None:
@@ -121,31 +94,26 @@ class QuestionAnswerer(TaskModel):
             raise InputError(f"no_answer_threshold must be a number, not {threshold}")
         self._threshold.assign(math.inf if threshold is None else threshold)
 
-    def call(self, inputs: Features, training: bool = False, dropout: Dropout | None = None) -> tf.Tensor:
-        """From the tokenizer's output to start and end logits, `[batch, 2, length]`."""
-        hidden = self.encoder(inputs, training=training, dropout=dropout)["sequence_output"]
-        logits = tf.transpose(tf.cast(self.span_logits.on_grid(hidden), tf.float32), [0, 2, 1])
-        return tf.where(tf.expand_dims(tf.cast(inputs["padding_mask"], tf.bool), 1), logits, EXCLUDED)
+    def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
+        return best_spans(logits, features, self.tokenizer.template, self.task.max_answer_length)
+
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
+        """Each row is one window, and `start` and `end` count tokens."""
+        rows = tf.size(features["truncated"])
+        return self._search(values, tf.range(rows), rows)[1]
+
+    def flatbuffer_outputs(self, features: Features) -> Answers:
+        """The TFLite runner compares the spans of a long context's windows."""
+        spans = self.reduced_logits(features)
+        return self.decode(spans, features) | {"truncated": features["truncated"], "span": spans}
 
     def answer(self, question: tf.Tensor, context: tf.Tensor) -> Answers:  # type: ignore[override]
         cut = QuestionWindows(self.tokenizer, question, context, self.max_length)
-        window, found = self._search(self.window_spans(cut.features), cut.windows.row, tf.size(context))
+        window, found = self._search(self.reduced_logits(cut.features), cut.row, tf.size(context))
         start, end = cut.characters(window, found["start"], found["end"] - 1)
         start, end = (tf.where(found["end"] > 0, offset, 0) for offset in (start, end))
         answer, end = cut_spans(context, tf.range(tf.size(context)), start, end)
         return found | {"answer": answer, "start": start, "end": end, "truncated": cut.truncated}
-
-    def answer_from_tokens(self, features: Features) -> Answers:
-        """Each row is one window, and `start` and `end` count tokens."""
-        return self.answer_from_spans(self.window_spans(features), features)
-
-    def window_spans(self, features: Features) -> tf.Tensor:
-        """The fields of `Spans`, as `[windows, 5]`."""
-        return in_length_groups(lambda group: best_spans(self(group), group, self.task.max_answer_length), features, 5)
-
-    def answer_from_spans(self, spans: tf.Tensor, features: Features) -> Answers:
-        rows = tf.size(features["truncated"])
-        return self._search(spans, tf.range(rows), rows)[1] | {"truncated": features["truncated"]}
 
     def _search(self, found: tf.Tensor, row: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, Answers]:
         """For each question, the best window and the columns of the answer in it. No answer is at 0, 0."""
@@ -159,49 +127,85 @@ class QuestionAnswerer(TaskModel):
             "no_answer_margin": tf.minimum(margin, -EXCLUDED / 4),
         }
 
-    def compile(self, optimizer: Any = None, loss: Any = None, **kwargs: Any) -> None:
+    def compile(
+        self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
+    ) -> None:
         """Losses and metrics get the answer's first and last column, which are 0 if a window lacks it, and logits."""
         super().compile(optimizer=optimizer, loss=loss or token_crossentropy, **kwargs)
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
-        def windows(inputs: dict[str, tf.Tensor], offsets: tf.Tensor, *weights: tf.Tensor) -> tuple[Any, ...]:
+        def windows(inputs: dict[str, tf.Tensor], offsets: tf.Tensor, *weights: tf.Tensor) -> Batch:
             cut = QuestionWindows(self.tokenizer, **inputs, max_length=self.max_length)
             targets = cut.columns(offsets[:, 0], offsets[:, 1])
-            return (cut.features, targets, *(tf.gather(values, cut.windows.row) for values in weights))
+            return (cut.features, targets, *(tf.gather(values, cut.row) for values in weights))
 
-        held = data.held()
-        offsets = np.array([(gold.start, gold.end) for gold in held.truths], np.int32)
-        chunks = dataclasses.replace(held, truths=offsets).batches(_CHUNK_ROWS)
+        rows = data.in_memory()
+        offsets = np.array([(gold.start, gold.end) for gold in rows.targets], np.int32)
+        chunks = example_batches(dataclasses.replace(rows, targets=offsets), _CHUNK_ROWS)
         return window_batches(mapped(chunks, windows), batch_size, shuffle_seed)
 
-    def tune_threshold(self, x: Any, y: Any) -> dict[str, float]:
+    def tune_threshold(self, x: Inputs, y: Labels) -> Scores:
         """Set `no_answer_threshold` to what gives the best F1 on this dev data, and return the metrics with it."""
-        return self._tune(self.labelled(x, y).held())
+        return self._tune(self.predictor.labelled(x, y).in_memory())
 
-    def validate(self, data: Labelled) -> dict[str, float]:
-        return super().validate(data) if all(gold.texts for gold in data.truths) else self._tune(data)
+    def validate(self, data: LabelledData) -> Scores:
+        return super().validate(data) if all(gold.texts for gold in data.targets) else self._tune(data)
 
-    def _tune(self, data: Labelled) -> dict[str, float]:
+    def _tune(self, data: LabelledData) -> Scores:
         self.no_answer_threshold = None
-        answers = self.all_answers_to(data.columns)
-        margins = answers["no_answer_margin"]
-        gains = [
-            answer_scores(answer, gold.texts)[1] - answer_scores("", gold.texts)[1]
-            for answer, gold in zip(answers["answer"], data.truths, strict=True)
-        ]
-        # Raising the threshold answers the questions in the order of their margins. It is put halfway between two.
-        distinct, groups = np.unique(margins, return_inverse=True)
-        answered = np.argmax(np.cumsum([0, *np.bincount(groups, gains)]))
-        self.no_answer_threshold = np.mean([distinct[0] - 1, *distinct, distinct[-1] + 1][answered : answered + 2])
-        kept = np.where(margins <= self._threshold.numpy(), answers["answer"], "")
-        return _report(kept, answers["score"], data.truths).metrics
+        answers = self.predictor.all_answers_to(data.columns)
+        self.no_answer_threshold = best_threshold(answers, data.targets)
+        kept = np.where(answers["no_answer_margin"] <= self._threshold.numpy(), answers["answer"], "")
+        return answer_report(kept, answers["score"], data.targets).metrics
 
-    def _prepare_for(self, data: Data) -> None:
-        if self.no_answer_threshold is None and not all(gold.texts for gold in data.held().truths):
+    def prepare_for(self, data: Data) -> None:
+        if self.no_answer_threshold is None and not all(gold.texts for gold in data.in_memory().targets):
             self.no_answer_threshold = 0.0
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return super().settings() | {"no_answer_threshold": self.no_answer_threshold}
 
-    def _head_weights(self) -> Weights:
-        return names.layer_weights("qa_outputs", self.span_logits)
+
+class Spans(NamedTuple):
+    """A value for each window. A score is a start logit plus an end logit."""
+
+    first: tf.Tensor  # Columns, as floats.
+    last: tf.Tensor
+    score: tf.Tensor
+    null_score: tf.Tensor  # Of the span at [CLS], which means "no answer".
+    normalizer: tf.Tensor  # Subtracted from a score, it gives a log probability.
+
+
+def best_spans(logits: tf.Tensor, features: Features, template: Template, max_tokens: int) -> tf.Tensor:
+    """From `[windows, 2, length]` to the fields of `Spans` as `[windows, 5]`. A span lies within the context."""
+    columns = tf.range(tf.shape(logits)[2])
+    in_context = template.is_context(
+        features["segment_ids"], columns, ragged.count_true(features["padding_mask"])[:, None]
+    )
+    starts, ends = tf.unstack(tf.where(tf.expand_dims(in_context, 1), logits, EXCLUDED), 2, axis=1)
+    ends = tf.gather(
+        tf.pad(ends, [[0, 0], [0, max_tokens]], constant_values=EXCLUDED),
+        columns[:, None] + tf.range(max_tokens),
+        axis=1,
+    )
+    scores = tf.reshape(tf.expand_dims(starts, 2) + ends, [tf.shape(logits)[0], -1])  # [windows, length * max_tokens]
+    best = tf.argmax(scores, axis=1, output_type=tf.int32)
+    candidates = tf.where(tf.expand_dims(in_context | (columns == 0), 1), logits, EXCLUDED)
+    spans = Spans(
+        first=tf.cast(best // max_tokens, tf.float32),
+        last=tf.cast(best // max_tokens + best % max_tokens, tf.float32),
+        score=tf.reduce_max(scores, axis=1),
+        null_score=tf.reduce_sum(logits[:, :, 0], axis=1),
+        normalizer=tf.reduce_sum(tf.reduce_logsumexp(candidates, axis=2), axis=1),
+    )
+    return tf.stack(spans, axis=1)
+
+
+def best_windows(spans: Spans, row: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """For each question, the first window with its best span, and by how much "no answer" outscores that span."""
+    best = tf.math.unsorted_segment_max(spans.score, row, rows)
+    numbers = tf.where(spans.score < tf.gather(best, row), tf.size(row), tf.range(tf.size(row)))
+    # One window that holds the answer is enough, so the lowest null score counts.
+    return tf.math.unsorted_segment_min(numbers, row, rows), tf.math.unsorted_segment_min(
+        spans.null_score, row, rows
+    ) - best

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import tokenizers
 
-from bert_tf.checkpoints.vocabulary import TokenizerConfig
 from bert_tf.errors import InputError
-from bert_tf.tokenization.limits import MAX_WORD_CHARACTERS
+from bert_tf.schema.limits import MAX_WORD_CHARACTERS
 from bert_tf.tokenization.tokenizer import Tokenizer
+from bert_tf.tokenization.vocabulary import CONTINUATION, TokenizerConfig
 
 _SIZES = range(100, 2**20 + 1)
 _PIECE_CHARACTERS = 2**16
@@ -32,7 +32,7 @@ def learn_tokenizer(
         learner, alphabet, strip_accents = stripper, _alphabet(stripper, characters, places), True
     # The learner numbers the `##` forms in the order of a hash table, and breaks ties by number. Listing them first
     # is what makes it repeatable.
-    continuations = [f"##{character}" for character in alphabet if len(_words(learner, f"a{character}")) == 1]
+    continuations = [CONTINUATION + character for character in alphabet if len(_words(learner, f"a{character}")) == 1]
     config = TokenizerConfig()
     specials = [config.pad_token, config.unk_token, config.cls_token, config.sep_token, config.mask_token]
     trainer = tokenizers.trainers.WordPieceTrainer(
@@ -47,7 +47,7 @@ def learn_tokenizer(
     ids = learner.get_vocab(with_added_tokens=False)
     tokens = [token for token in sorted(ids, key=ids.__getitem__) if len(token.encode()) <= _MOST_TOKEN_BYTES]
     # None follows do_lower_case.
-    return Tokenizer(tokens, do_lower_case=not cased, strip_accents=strip_accents if strip_accents == cased else None)
+    return Tokenizer(tokens, TokenizerConfig(not cased, strip_accents if strip_accents == cased else None))
 
 
 def _learner(cased: bool, strip_accents: bool) -> tokenizers.Tokenizer:

@@ -1,7 +1,6 @@
 """BERT's optimizer: AdamW or LAMB with global clipping, under a linear warm-up and decay."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -18,7 +17,7 @@ class WarmupLinearDecay(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, peak: float, warmup_steps: int, total_steps: int) -> None:
         self.peak, self.warmup_steps, self.total_steps = peak, warmup_steps, total_steps
 
-    def __call__(self, step: Any) -> tf.Tensor:
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
         step = tf.cast(step, tf.float32)
         rising = (step + 1) / max(self.warmup_steps, 1)
         falling = (self.total_steps - step) / max(self.total_steps - self.warmup_steps, 1)
@@ -47,7 +46,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
     def scale_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return loss * self.loss_scale if self.recipe.precision == "float16" else loss
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(self, grads: Sequence[tf.Tensor], trainable_variables: Sequence[keras.Variable]) -> None:
         self.build(trainable_variables)
         gradients, is_scaled = list(map(tf.convert_to_tensor, grads)), self.recipe.precision == "float16"
         scale = tf.convert_to_tensor(self.loss_scale) if is_scaled else 1.0
@@ -70,7 +69,15 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
             update()
         _assign(self.iterations, self.iterations + 1)
 
-    def _adamw(self, variable: Any, momentum: Any, velocity: Any, gradient: Any, rate: Any, powers: Any) -> None:
+    def _adamw(
+        self,
+        variable: keras.Variable,
+        momentum: keras.Variable,
+        velocity: keras.Variable,
+        gradient: tf.Tensor,
+        rate: tf.Tensor,
+        powers: Sequence[tf.Tensor],
+    ) -> None:
         if len(variable.shape) > 1 and self.recipe.weight_decay:
             _assign(variable, variable * (1 - rate * self.recipe.weight_decay))
         tf.raw_ops.ResourceApplyAdam(
@@ -86,7 +93,15 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
             beta2_power=powers[1],
         )
 
-    def _lamb(self, variable: Any, momentum: Any, velocity: Any, gradient: Any, rate: Any, powers: Any) -> None:
+    def _lamb(
+        self,
+        variable: keras.Variable,
+        momentum: keras.Variable,
+        velocity: keras.Variable,
+        gradient: tf.Tensor,
+        rate: tf.Tensor,
+        powers: Sequence[tf.Tensor],
+    ) -> None:
         """You et al. 2020: a matrix moves along Adam's direction, by the rate times its own norm."""
         mean = _BETA_1 * momentum + (1 - _BETA_1) * gradient
         square = _BETA_2 * velocity + (1 - _BETA_2) * tf.square(gradient)
@@ -99,7 +114,7 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
             _assign(target, value)
 
 
-def named_state(optimizer: Any, weights: Mapping[str, keras.Variable]) -> dict[str, keras.Variable]:
+def named_state(optimizer: keras.Optimizer, weights: Mapping[str, keras.Variable]) -> dict[str, keras.Variable]:
     """An optimizer's variables, for a checkpoint. Those of a caller's own optimizer go by their order."""
     if not isinstance(optimizer, RecipeOptimizer):
         return {f"optimizer/{index}": variable for index, variable in enumerate(optimizer.variables)}

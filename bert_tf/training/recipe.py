@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from bert_tf.errors import InputError, listing
-from bert_tf.settings import read_settings
+from bert_tf.settings import Settings, read_settings
 
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 OPTIMIZERS = ("adamw", "lamb")
@@ -38,7 +38,7 @@ class StepRecipe:
         self._at_most(warmup_fraction=1, weight_decay=1, seed=2**31 - 1, accumulation_steps=self.batch_size)
         self._one_of(precision=PRECISIONS, optimizer=OPTIMIZERS)
 
-    def deciding(self) -> dict[str, Any]:
+    def deciding(self) -> Settings:
         """The settings on which the trained weights depend."""
         return {name: value for name, value in vars(self).items() if name not in ("checkpoint_steps", "xla")}
 
@@ -82,7 +82,14 @@ class Recipe(StepRecipe):
         return read_settings(cls, "recipes", name_or_file)
 
 
-def take_changes(kind: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def take_changes(kind: type, arguments: Settings) -> Settings:
     """Take the recipe's fields out of a call's keyword arguments. None leaves a field as it is."""
     given = {field.name: arguments.pop(field.name, None) for field in dataclasses.fields(kind)}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def check_metric(keep_best: str | None, metrics: tuple[str, ...], has_dev: bool) -> None:
+    if keep_best and keep_best not in metrics:
+        raise InputError(f'keep_best "{keep_best}" is not one of this task\'s metrics: {listing(metrics)}')
+    if keep_best and not has_dev:
+        raise InputError("keep_best needs data to compare the epochs on: --dev, validation_data or validation_split")

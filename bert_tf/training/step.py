@@ -1,38 +1,61 @@
 """One step on a whole batch, dealt out to replicas and micro-batches. However it is dealt, the update is the same."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.training.keras_internals import apply_summed
+from bert_tf.internals import apply_summed
+from bert_tf.modeling.layers import Dropout
+from bert_tf.training.batching import Batch
 from bert_tf.training.optimizer import RecipeOptimizer
 from bert_tf.training.strategies import is_tpu
 
+if TYPE_CHECKING:
+    from bert_tf.training.trainer import Trainer
+
+Nested: TypeAlias = tf.Tensor | dict[str, tf.Tensor]  # Like the targets.
 Logs = dict[str, tf.Tensor]
+_Share = tuple[tf.Tensor, Nested, list[tf.Tensor]]  # Of the loss, the outputs and the gradients.
 
 
-def whole_step(model: Any, batch: tuple[Any, ...], training: bool) -> Logs:
-    """`model` is a `SteppedModel`."""
+class StepLoss(Protocol):
+    """What a step minimizes. A batch is dealt out in parts, to replicas and micro-batches, whose shares add up."""
+
+    def totals(self, batch: Batch) -> Nested:
+        """What every part needs to know of the whole batch, such as how many terms the loss is the mean of."""
+
+    def share(self, part: Batch, real: tf.Tensor | None, totals: Nested, dropout: Dropout) -> tuple[tf.Tensor, Nested]:
+        """What these rows add to the batch's loss, and their float32 outputs.
+
+        `real` is 0 for rows that must add nothing, and is None if the part is the whole batch.
+        """
+
+    def record(self, part: Batch, outputs: Nested) -> None:
+        """Update the model's metrics."""
+
+
+def whole_step(model: "Trainer", step_loss: StepLoss, batch: Batch, training: bool) -> Logs:
     strategy, settings = model.strategy, model.step_settings
     replicas, parts = strategy.num_replicas_in_sync, settings.accumulation_steps
-    rows, totals = _row_count(batch), model.loss_totals(batch)
+    rows, totals = _row_count(batch), step_loss.totals(batch)
     share = -(-rows // (replicas * parts)) * parts
 
-    def for_replica(context: Any) -> tuple[Any, Any]:
+    def for_replica(context: tf.distribute.experimental.ValueContext) -> tuple[Batch, tf.Tensor | None]:
         if replicas * parts == 1:
             return batch, None
         # Where the rows do not divide evenly, the last is repeated, with a weight of 0.
         numbers = context.replica_id_in_sync_group * share + tf.range(share)
         return model.take_rows(batch, tf.minimum(numbers, rows - 1)), tf.cast(numbers < rows, tf.float32)
 
-    def on_replica(shard: tuple[Any, ...], real: tf.Tensor | None, totals: Any) -> None:
+    def on_replica(shard: Batch, real: tf.Tensor | None, totals: Nested) -> None:
         # XLA cannot compile the exchange between mirrored replicas, so there it gets the work on either side.
         compiled = _under_xla(model.jit_compile and replicas > 1 and not is_tpu(strategy))
-        loss, outputs, gradients = compiled(lambda *given: _accumulate(model, training, *given))(shard, real, totals)
+        loss, outputs, gradients = compiled(lambda *given: _accumulate(model, step_loss, training, *given))(
+            shard, real, totals
+        )
         if training:
             if replicas > 1:
                 gradients = tf.distribute.get_replica_context().all_reduce("sum", gradients)
@@ -45,7 +68,7 @@ def whole_step(model: Any, batch: tuple[Any, ...], training: bool) -> Logs:
         if real is not None and not (isinstance(rows, int) and rows == share * replicas):
             count = tf.cast(tf.reduce_sum(real), tf.int32)
             outputs, labelled = tf.nest.map_structure(lambda values: values[:count], (outputs, labelled))
-        model.record((features, *labelled), outputs)
+        step_loss.record((features, *labelled), outputs)
 
     if replicas == 1 and not is_tpu(strategy):
         dealt = for_replica(tf.distribute.experimental.ValueContext())
@@ -55,18 +78,20 @@ def whole_step(model: Any, batch: tuple[Any, ...], training: bool) -> Logs:
     return model.get_metrics_result()
 
 
-def _accumulate(model: Any, training: bool, shard: Any, real: Any, totals: Any) -> tuple[tf.Tensor, Any, list[Any]]:
+def _accumulate(
+    model: "Trainer", step_loss: StepLoss, training: bool, shard: Batch, real: tf.Tensor | None, totals: Nested
+) -> _Share:
     """A replica's share of the loss, its outputs, and its share of the gradients."""
     settings = model.step_settings
     parts, weights = settings.accumulation_steps, model.trainable_weights if training else []
 
-    def micro_batch(number: Any, batch: Any, real: Any) -> tuple[tf.Tensor, Any, list[Any]]:
+    def micro_batch(number: int | tf.Tensor, batch: Batch, real: tf.Tensor | None) -> _Share:
         if not training:
-            loss, outputs = model.loss_share(batch, real, totals, Dropout())
+            loss, outputs = step_loss.share(batch, real, totals, Dropout())
             return loss, outputs, []
         dropout = Dropout(tf.stack([settings.seed, tf.cast(model.optimizer.iterations, tf.int32) * parts + number]))
         with tf.GradientTape() as tape:
-            loss, outputs = model.loss_share(batch, real, totals, dropout)
+            loss, outputs = step_loss.share(batch, real, totals, dropout)
             scaled = model.optimizer.scale_loss(loss)
         # An embedding's sparse gradient repeats rows, so its norm is only right once it is dense.
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
@@ -76,7 +101,7 @@ def _accumulate(model: Any, training: bool, shard: Any, real: Any, totals: Any) 
         return micro_batch(0, shard, real)
     size = _row_count(shard) // parts
 
-    def add_part(number: tf.Tensor, sums: list[tf.Tensor], arrays: Any) -> tuple[Any, ...]:
+    def add_part(number: tf.Tensor, sums: list[tf.Tensor], arrays: Nested) -> tuple[tf.Tensor, list[tf.Tensor], Nested]:
         rows = number * size + tf.range(size)
         loss, outputs, gradients = micro_batch(number, model.take_rows(shard, rows), tf.gather(real, rows))
         sums = [total + part for total, part in zip(sums, [loss, *gradients], strict=True)]
@@ -92,27 +117,27 @@ def _joined(parts: tf.Tensor) -> tf.Tensor:
     return keras.ops.reshape(parts, [-1, *keras.ops.shape(parts)[2:]])
 
 
-def _row_count(batch: tuple[Any, ...]) -> Any:
+def _row_count(batch: Batch) -> int | tf.Tensor:
     """An int if it is known while tracing."""
     return keras.ops.shape(tf.nest.flatten(batch[1])[0])[0]
 
 
-def _under_xla(wanted: bool) -> Callable[[Any], Any]:
+def _under_xla(wanted: bool) -> Callable[[Callable], Callable]:
     return tf.function(jit_compile=True, autograph=False) if wanted else lambda function: function
 
 
 class StepFunction:
-    """Runs a model's `train_step` or `test_step` on the next batches of an iterator.
+    """Runs a step on the next batches of an iterator.
 
     It is traced once, from the data set's spec, or for XLA once for each shape. Keras's own traces again for each of
     the first few shapes, which costs BERT-Base several seconds each time.
     """
 
-    def __init__(self, model: Any, step: Callable[[Any], Logs]) -> None:
+    def __init__(self, model: "Trainer", step: Callable[[Batch], Logs]) -> None:
         self._model, self._step = model, step
-        self._traces: dict[str, Callable[[Any], Logs]] = {}
+        self._traces: dict[str, Callable[[Batch], Logs]] = {}
 
-    def __call__(self, iterator: Any, steps: int | None = None) -> Logs:
+    def __call__(self, iterator: Iterator[Batch], steps: int | None = None) -> Logs:
         # `train_on_batch` and `test_on_batch` pass a plain generator, which has no spec.
         spec = getattr(iterator, "element_spec", None)
         logs = [self.run(batch, spec) for batch in itertools.islice(iterator, steps or self._model.steps_per_execution)]
@@ -120,7 +145,7 @@ class StepFunction:
             raise StopIteration
         return logs[-1]
 
-    def run(self, batch: tuple[Any, ...], spec: Any = None) -> Logs:
+    def run(self, batch: Batch, spec: Batch | None = None) -> Logs:
         model = self._model
         if spec is None or model.needs_static_shapes:
             batch = tf.nest.map_structure(tf.convert_to_tensor, tuple(part for part in batch if part is not None))
@@ -130,7 +155,7 @@ class StepFunction:
         with model.strategy.scope():
             return self._traces[key](batch)
 
-    def _trace(self, batch: tuple[Any, ...], spec: Any) -> Callable[[Any], Logs]:
+    def _trace(self, batch: Batch, spec: Batch) -> Callable[[Batch], Logs]:
         model, strategy = self._model, self._model.strategy
         is_alone = strategy.num_replicas_in_sync == 1 and not is_tpu(strategy)
         if not is_alone:

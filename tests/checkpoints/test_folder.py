@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import bert_tf
-from bert_tf.checkpoints.hub import locate
+from bert_tf.hub import locate
 from tests.resources import CASED, SST2, TEXTS, TINY
 
 

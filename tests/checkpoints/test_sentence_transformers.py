@@ -11,8 +11,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import bert_tf
 from bert_tf.checkpoints.folder import Checkpoint
-from bert_tf.checkpoints.pooling_files import kept_embedder
+from bert_tf.checkpoints.sentence_transformers import kept_embedder
 from tests.checkpoints.published import TEXTS, edit_json, write_peer_model
+from tests.resources import MINILM
 
 PROMPTS = {"prompts": {"query": "query: ", "passage": "passage: "}, "default_prompt_name": "query"}
 PAIRS = list(zip(TEXTS, TEXTS[::-1], strict=True))
@@ -197,3 +198,14 @@ def test_a_sigmoid_makes_way_for_scores_that_it_cannot_reach(tmp_path):
     model.fit(PAIRS, [2, 3, 4, 5], epochs=1, precision="float32", verbose=0)
     assert model.task.activation == "identity"
     assert model.predict(PAIRS)["score"].max() > 1
+
+
+def test_an_embedder_is_still_that_embedder_after_more_pretraining(tmp_path):
+    before = bert_tf.load(MINILM)
+    pretrainer = bert_tf.Pretrainer.from_pretrained(MINILM)
+    pretrainer.save_pretrained(tmp_path)
+    after = bert_tf.load(tmp_path)
+    assert (after.task.name, after.task.normalize, after.max_length) == ("embed", True, 256)
+    expected = before.predict(TEXTS)["embedding"]
+    np.testing.assert_allclose(after.predict(TEXTS)["embedding"], expected, atol=1e-5)
+    np.testing.assert_allclose(SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS), expected, atol=1e-5)

@@ -15,29 +15,19 @@ import pytest
 
 import bert_tf
 from bert_tf import storage
-from bert_tf.cli.commands import COMMANDS
-from bert_tf.cli.main import define_flags
 from bert_tf.pretraining import preparation
+from bert_tf.pretraining.batches import SplitCorpus
 from bert_tf.pretraining.prepared import PreparedCorpus
 from bert_tf.pretraining.recipe import resolved
-from bert_tf.pretraining.stream import SplitCorpus
 from tests.resources import TINY
 
 CASES = Path(__file__).parents[1] / "cases" / "corpora"
 
 
 @pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    """Runs a command line in this process and in an empty folder, and returns its JSON line."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        name, *arguments = line.split()
-        (values := define_flags(COMMANDS[name]))(["bert-tf", *arguments])
-        __import__(f"bert_tf.cli.{name}", fromlist=["run"]).run(values)
-        return json.loads(capsys.readouterr().out)
-
-    return run
+def command(command):
+    """These commands print one JSON line."""
+    return lambda line: command(line)[0]
 
 
 @pytest.fixture
@@ -133,7 +123,7 @@ def test_dev_inside_the_corpus_is_left_out_of_the_training_and_the_vocabulary(pr
     Path("texts").mkdir()
     shutil.copy(corpus_file, "texts")
     Path("texts/dev.txt").write_text("The zyzzyva ate my order. It was a late zyzzyva.\n\n" * 20)
-    with caplog.at_level(logging.INFO, "absl"):
+    with caplog.at_level(logging.INFO, "bert_tf"):
         pretrain("--corpus texts --dev ./texts/dev.txt --out out --max_length 32")
     assert "The corpus has 12 documents" in caplog.text
     assert "zyzzyva" not in bert_tf.Tokenizer.from_pretrained("out").vocabulary
@@ -224,7 +214,7 @@ def test_a_process_exits_when_a_shard_fails_while_batches_are_being_made(corpus,
     script = f"""
 import sys, time, bert_tf
 from bert_tf.cli.main import main
-from bert_tf.pretraining.stream import RowStream
+from bert_tf.pretraining.batches import RowStream
 
 def take(*_):
     time.sleep(1)

@@ -10,6 +10,7 @@ import pytest
 from absl import flags
 
 import bert_tf
+from bert_tf.schema.fill_mask import MaskFilling
 from tests.resources import CASES, NER, SQUAD, TINY
 
 TAGS = ["O", "B-LOC", "I-LOC", "B-ORG", "I-ORG", "B-PER", "I-PER"]
@@ -21,7 +22,7 @@ def speck(tiny_tokenizer, tmp_path_factory):
     """A pretrained model's folder, with next to nothing to compute."""
     config = bert_tf.BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
     folder = tmp_path_factory.mktemp("speck") / "model"
-    bert_tf.MaskFiller(bert_tf.BertEncoder(config, pooler=False), tiny_tokenizer).save_pretrained(folder)
+    bert_tf.MaskFiller(bert_tf.BertEncoder(config, pooler=False), tiny_tokenizer, MaskFilling()).save_pretrained(folder)
     return folder
 
 

@@ -7,8 +7,7 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 
-from bert_tf.cli.commands import COMMANDS
-from bert_tf.cli.main import define_flags
+from bert_tf.cli.main import run_command
 from tests.resources import BERT_TF, SAMPLE, free_ports, wait_until
 
 
@@ -17,8 +16,7 @@ def command(capsys):
     """Runs one in this process, which saves starting TensorFlow, and returns its JSON line."""
 
     def run(name, *arguments):
-        (values := define_flags(COMMANDS[name]))(["bert-tf", *map(str, arguments)])
-        __import__(f"bert_tf.cli.{name}", fromlist=["run"]).run(values)
+        run_command(name, list(map(str, arguments)))
         return json.loads(capsys.readouterr().out)
 
     return run

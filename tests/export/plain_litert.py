@@ -4,7 +4,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
-from bert_tf.data.answers import to_numpy
+from bert_tf.schema.inputs import to_numpy
 from tests.resources import assert_same
 
 

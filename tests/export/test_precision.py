@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from bert_tf.export.measurement import AccuracyCheck
+from bert_tf.export.checks import AccuracyCheck
 from bert_tf.serving.models import Models
 from bert_tf.serving.settings import ServerSettings
 
 import bert_tf
-from bert_tf import formats, hardware
-from bert_tf.checkpoints.graph_model import GraphModel
-from bert_tf.data.texts import strings
-from bert_tf.tasks.exported import ExportedModel
+from bert_tf import hardware
+from bert_tf.runtime.predictor import Predictor
+from bert_tf.runtime.saved_model import GraphModel
+from bert_tf.schema import formats
+from bert_tf.schema.inputs import strings
 from tests.resources import SAMPLE, TEXTS, TINY, assert_same, bert_tf_command
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's kernels are for x86")
@@ -120,7 +121,7 @@ def test_without_labels_the_loss_is_the_share_of_changed_answers(trained, sample
         return {"label": np.full(len(request["text"]), "billing", object)}
 
     kept = np.mean(trained.predict(sample[0])["label"] == "billing")
-    measured = AccuracyCheck(trained, sample[0], None).measure(ExportedModel(trained.task, always_billing), 1)
+    measured = AccuracyCheck(trained.predictor, sample[0], None).measure(Predictor(trained.task, always_billing), 1)
     assert measured["loss"] == pytest.approx(1 - kept)
 
 

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_text
-from bert_tf.export import verification
+from bert_tf.export.checks import STOCK_TEXT_OPS, ops_missing_from_tf_serving
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensorflow_serving.apis import prediction_log_pb2
 
 import bert_tf
-from bert_tf.checkpoints.graph_model import WARMUP_FILE, GraphModel
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
+from bert_tf.runtime.saved_model import GraphModel
+from bert_tf.schema.formats import WARMUP_FILE
 from tests.resources import ROOT, SST2, TEXTS, TINY, shared
 
 
@@ -112,6 +113,7 @@ def test_an_export_that_differs_from_the_model_is_never_published(trained_folder
         save(*arguments)
         model.classifier.bias.assign_add([0.05, 0, 0, 0])
 
+    monkeypatch.setattr(type(model), "merged_copy", lambda self: self)
     monkeypatch.setattr(tf.saved_model, "save", save_then_drift)
     with pytest.raises(bert_tf.InputError, match="differs from the Keras model's"):
         model.export(tmp_path)
@@ -119,7 +121,7 @@ def test_an_export_that_differs_from_the_model_is_never_published(trained_folder
 
 
 def test_the_text_ops_that_we_allow_are_in_stock_tf_serving():
-    assert set(shared("reference/tf-serving-text-ops.txt").read_text().split()) >= verification.STOCK_TEXT_OPS
+    assert set(shared("reference/tf-serving-text-ops.txt").read_text().split()) >= STOCK_TEXT_OPS
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def test_the_text_ops_that_we_allow_are_in_stock_tf_serving():
 def test_ops_that_the_server_lacks_are_found_inside_functions(function, name):
     inner = tf.function(function)
     traced = tf.function(lambda ids: inner(ids)).get_concrete_function(tf.TensorSpec([None], tf.int32))
-    assert name in " ".join(verification.ops_missing_from_tf_serving(traced.graph.as_graph_def()))
+    assert name in " ".join(ops_missing_from_tf_serving(traced.graph.as_graph_def()))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="knows only the Linux names of TensorFlow's libraries")

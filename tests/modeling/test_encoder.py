@@ -8,9 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.checkpoints.names import encoder_weights
-from bert_tf.modeling.dropout import Dropout
-from tests.resources import TEXTS, TINY, UNCASED
+from bert_tf.checkpoints.architectures import FAMILIES, Family
+from bert_tf.checkpoints.encoder import encoder_weights
+from bert_tf.modeling.attention import POSITIONS, LearnedPositions
+from bert_tf.modeling.config import Parts
+from bert_tf.modeling.encoder import FEED_FORWARD, FeedForward
+from bert_tf.modeling.layers import Dense, Dropout
+from bert_tf.schema.classify import Classification
+from tests.resources import TEXTS, TINY, UNCASED, assert_same
 
 
 @pytest.fixture(scope="module")
@@ -164,3 +169,47 @@ def test_the_encoder_trains_and_reloads_inside_a_users_functional_model(inputs, 
 
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.models.load_model(tmp_path / "model.keras")(inputs), model(inputs))
+
+
+class Distances(LearnedPositions):
+    """Like ALiBi: no table, and a score falls with the distance between its query and its key."""
+
+    has_table = False
+
+    def scores(self, query, key, pattern):
+        queries, keys = pattern.positions
+        return (
+            super().scores(query, key, pattern) - tf.cast(abs(queries[:, :, None] - keys[:, None]), tf.float32)[:, None]
+        )
+
+
+class Gated(FeedForward):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate = Dense(config.hidden_size, config.intermediate_size, config, name="gate")
+        self.layers.append(self.gate)
+
+    def __call__(self, hidden):
+        return self.contract(self.expand(hidden) * self.gate(hidden))
+
+
+def test_a_family_is_one_record_and_may_swap_the_parts_of_a_block(tiny_tokenizer, monkeypatch, tmp_path):
+    monkeypatch.setitem(POSITIONS, "distances", Distances)
+    monkeypatch.setitem(FEED_FORWARD, "gated", Gated)
+    parts = Parts(feed_forward="gated", positions="distances")
+    monkeypatch.setitem(FAMILIES, "toy", Family(model_type="toy", class_prefix="Bert", parts=parts))
+    encoder = bert_tf.BertEncoder(bert_tf.BertConfig(30522, 16, 2, 2, 32, initializer_range=0.3, model_type="toy"))
+
+    def encode(ids, **inputs):
+        inputs = {name: tf.constant([values]) for name, values in (inputs | {"token_ids": ids}).items()}
+        return encoder(inputs | {"padding_mask": inputs["token_ids"] > 0})["sequence_output"][0].numpy()
+
+    alone = encode([7, 8, 9, 0])[:3]
+    assert np.abs(encode([8, 7, 9])[2] - alone[2]).max() > 1e-3  # The order counts, though no table says so.
+    np.testing.assert_allclose(encode([5, 6, 7, 8, 9], example_ids=[1, 1, 2, 2, 2])[2:], alone, atol=1e-5)
+    np.testing.assert_allclose(encode([7, 8, 9], positions=[2, 1]), alone[[2, 1]], atol=1e-5)
+
+    model = bert_tf.TextClassifier(encoder, tiny_tokenizer, Classification(labels=["a", "b"]))
+    model.save_pretrained(tmp_path / "folder")
+    for path in (tmp_path / "folder", model.export(tmp_path / "export")):
+        assert_same(bert_tf.load(path).predict(TEXTS), model.predict(TEXTS))

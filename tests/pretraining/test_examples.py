@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.pretraining import preparation, stream
-from bert_tf.pretraining.batches import training_batches
-from bert_tf.pretraining.examples import make_examples
-from bert_tf.pretraining.packing import lay_out, most_examples
-from bert_tf.pretraining.prepared import PreparedCorpus
-from bert_tf.pretraining.shards import Text
-from bert_tf.pretraining.stream import RowStream, SplitCorpus, shuffled_rows
+from bert_tf.pretraining import preparation
+from bert_tf.pretraining.batches import RowStream, SplitCorpus, shuffled_rows, training_batches
+from bert_tf.pretraining.examples import lay_out, make_examples, most_examples
+from bert_tf.pretraining.prepared import PreparedCorpus, Text
+from bert_tf.tokenization.template import Template
+
+TEMPLATE = Template(start=(101,), middle=(102,), end=(102,), pad=0)
 
 
 def numbered(documents):
@@ -30,25 +30,25 @@ def text():
 
 def test_half_of_the_pairs_are_true_and_half_from_another_document(text):
     document = np.repeat(text.documents, text.lengths)
-    examples = make_examples(text, 128, "next", random.Random(0))
-    for (first, second), label in examples:
+    examples = make_examples(text, TEMPLATE, 128, "next", random.Random(0))
+    for (first, second), label, _ in examples:
         assert document[first[0]] == document[first[1] - 1] and document[second[0]] == document[second[1] - 1]
         assert document[first[0]] != document[second[0]] if label else first[1] == second[0]
-    assert np.mean([label for _, label in examples]) == pytest.approx(0.5, abs=0.015)
+    assert np.mean([label for _, label, _ in examples]) == pytest.approx(0.5, abs=0.015)
     lengths = [np.mean([example.length for example in examples if example.label == label]) for label in (0, 1)]
     assert lengths[0] == pytest.approx(lengths[1], rel=0.03)
 
 
 def test_for_sentence_order_half_of_the_pairs_are_swapped(text):
-    examples = make_examples(text, 128, "order", random.Random(0))
-    assert all(spans[label][1] == spans[1 - label][0] for spans, label in examples)
-    assert np.mean([label for _, label in examples]) == pytest.approx(0.5, abs=0.015)
+    examples = make_examples(text, TEMPLATE, 128, "order", random.Random(0))
+    assert all(spans[label][1] == spans[1 - label][0] for spans, label, _ in examples)
+    assert np.mean([label for _, label, _ in examples]) == pytest.approx(0.5, abs=0.015)
 
 
 @pytest.mark.parametrize("length", [128, 512])
 @pytest.mark.parametrize("task", ["next", "none"])
 def test_packing_fills_97_percent_of_the_slots(text, length, task):
-    rows = shuffled_rows(text, length, task, 0)
+    rows = shuffled_rows(text, TEMPLATE, length, task, 0)
     assert sum(example.length for _, row in rows for example in row) / (len(rows) * length) >= 0.97
 
 
@@ -59,8 +59,8 @@ def test_packing_fills_97_percent_of_the_slots(text, length, task):
 )
 def test_any_text_gives_well_formed_rows(tiny_tokenizer, documents, length, task):
     text = numbered(documents)
-    rows = shuffled_rows(text, length, task, 0)
-    grids = lay_out(rows, length, tiny_tokenizer)
+    rows = shuffled_rows(text, TEMPLATE, length, task, 0)
+    grids = lay_out(rows, length, tiny_tokenizer.template)
     for row, (_, examples) in enumerate(rows):
         assert 0 < len(examples) <= most_examples(length)
         for number, example in enumerate(examples):
@@ -77,12 +77,12 @@ def test_rows_do_not_depend_on_where_reading_starts_and_spare_held_out_documents
     corpus_file, corpus, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(preparation, "SHARD_CHARACTERS", 2000)
-    monkeypatch.setattr(stream, "BLOCK_SHARDS", 2)
+    monkeypatch.setattr("bert_tf.pretraining.batches.BLOCK_SHARDS", 2)
     bert_tf.prepare(corpus_file, tmp_path, corpus.tokenizer)
     split = SplitCorpus(prepared := PreparedCorpus(tmp_path))
 
     def rows(first, count):
-        return lay_out(RowStream(split, 16, "next", 0).take(first, count), 16, corpus.tokenizer)["token_ids"]
+        return lay_out(RowStream(split, TEMPLATE, 16, "next", 0).take(first, count), 16, TEMPLATE)["token_ids"]
 
     np.testing.assert_array_equal(rows(0, 400)[333:], rows(333, 67))
     everything = split.training(range(len(prepared.shards)))

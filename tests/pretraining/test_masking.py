@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bert_tf.pretraining.masking import mask_tokens
+from bert_tf.training.masking import mask_tokens
 
 
 def test_the_papers_shares_hold_and_special_tokens_are_spared(tiny_tokenizer):

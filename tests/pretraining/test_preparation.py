@@ -8,9 +8,8 @@ import tokenizers
 
 import bert_tf
 from bert_tf.pretraining import preparation
-from bert_tf.pretraining.prepared import PreparedCorpus
-from bert_tf.pretraining.sentences import split_sentences
-from bert_tf.pretraining.shards import Text, read_shard
+from bert_tf.pretraining.preparation import split_sentences
+from bert_tf.pretraining.prepared import PreparedCorpus, Text, read_shard
 from bert_tf.readers import corpus as corpus_module
 from bert_tf.readers.corpus import RawCorpus
 

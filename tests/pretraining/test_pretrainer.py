@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import bert_tf
-from bert_tf.checkpoints import names
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.pretraining.batches import training_batches
-from bert_tf.pretraining.stream import SplitCorpus
+from bert_tf.checkpoints.architectures import BERT
+from bert_tf.checkpoints.encoder import as_stored
+from bert_tf.modeling.layers import Dropout
+from bert_tf.pretraining.batches import SplitCorpus, training_batches
 from tests.resources import TEXTS, UNCASED, shared, weights_of
 
 
@@ -42,7 +42,7 @@ def masked_labels(features, targets):
 
 def loss_and_gradients(model, batch):
     with tf.GradientTape() as tape:
-        loss, _ = model.loss_share(batch, None, model.loss_totals(batch), Dropout())
+        loss, _ = model.step_loss().share(batch, None, model.step_loss().totals(batch), Dropout())
     weights = {name: weight for name, weight in model.named_weights().items() if weight.trainable}
     gradients = {name: tf.convert_to_tensor(values).numpy() for name, values in tape.gradient(loss, weights).items()}
     return float(loss), {
@@ -74,13 +74,13 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_transformers_unpacked(
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     assert len(gradients) == len(list(reference.parameters()))
     for name, parameter in reference.named_parameters():
-        np.testing.assert_allclose(gradients[names.from_transformers(name)], parameter.grad, atol=1e-5)
+        np.testing.assert_allclose(gradients[BERT.own_name(name)], parameter.grad, atol=1e-5)
 
 
 def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
     model = pretrainer(objective="replaced", max_length=128)
     features, targets = batch = first_batch(model, corpus)
-    stored = {name: torch.tensor(names.as_stored(weight)) for name, weight in model.named_weights().items()}
+    stored = {name: torch.tensor(as_stored(weight)) for name, weight in model.named_weights().items()}
 
     def reference(kind, config, tensors):
         built = kind(transformers.ElectraConfig(**vars(config) | {"model_type": "electra"}, embedding_size=16)).eval()

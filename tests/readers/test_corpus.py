@@ -56,7 +56,7 @@ def test_a_folder_gives_its_prose_and_names_the_rest_before_any_is_read(tmp_path
     (tmp_path / "gone.txt").symlink_to("nowhere")
     (tmp_path / "loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe")
-    with caplog.at_level(logging.INFO, "absl"):
+    with caplog.at_level(logging.INFO, "bert_tf"):
         next(RawCorpus.find(tmp_path).paragraphs())
         for name in (*others, "logo.svg", "manual.pdf", "gone.txt", "loop", "pipe"):
             assert any(f"/{name}" in line for line in caplog.messages if line.startswith("Passed over")), name

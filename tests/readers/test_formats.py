@@ -9,8 +9,8 @@ import pytest
 import bert_tf
 from bert_tf.readers.corpus import read_paragraphs
 from bert_tf.readers.layouts import detect_task, read_examples
-from bert_tf.readers.questions import find_gold
 from bert_tf.readers.sources import Source
+from bert_tf.schema.qa import find_gold
 from tests.resources import shared
 
 TEXTS = ["Café, crème; and a “naïve” £5 tip", 'She said "never"\nand left', "It was fine, I suppose", "NA"]

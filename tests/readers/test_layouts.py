@@ -10,10 +10,10 @@ import pyarrow.parquet
 import pytest
 
 import bert_tf
+from bert_tf.readers.entities import find_entities
 from bert_tf.readers.layouts import DataFile, holds_table, read_examples, read_texts
-from bert_tf.readers.questions import find_gold
 from bert_tf.readers.sources import Source
-from bert_tf.readers.tags import find_entities
+from bert_tf.schema.qa import find_gold
 from tests.resources import CASES
 
 TEXTS = ["What a lovely kettle", "It broke on the first day", "Works well and looks great", "A waste of money"]

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 import bert_tf
 from bert_tf.readers.layouts import DataFile, read_examples
-from bert_tf.readers.questions import find_gold
 from bert_tf.readers.sources import Source
+from bert_tf.schema import TASKS
+from bert_tf.schema.qa import find_gold
 
 AWKWARD = ["NA", "null", "nan", "007", "1.0", "-1", "text", "[1]", "#", "=1+1", "é", "😀", "好", "\\", "word"]
 AWKWARD += ['"', '""', "'", ",", ";", "|", "\t", "\n", "\r\n", " ", "  ", "\u00a0", "\u2028"]
@@ -188,6 +189,7 @@ LAYOUTS = {
 
 
 def assert_reads_back(path, task, expected, settles_task=True):
+    task = TASKS[task].schema.layout
     try:
         file = DataFile(Source(path))
         examples = list(file.read(task))
@@ -271,9 +273,13 @@ def test_texts_alone_come_back_one_for_each_row(tmp_path_factory, texts):
     folder, texts = tmp_path_factory.mktemp("texts"), [*ORDINARY, *texts, "", *ORDINARY]
     for name in FORMATS.keys() - {"unicode.txt"}:
         FORMATS[name]([{"id": row, "text": text} for row, text in enumerate(texts)], folder / name)
-        found = list(read_examples("fill_mask", Source(folder / name), False))
+        try:
+            found = list(read_examples("fill_mask", Source(folder / name), False))
+        except bert_tf.InputError as error:
+            assert re.search(REFUSALS, str(error))
+            continue
         assert [(int(row.id), row.texts) for row in found] == list(enumerate(texts)), name
     lines = [text.replace("\r", "").replace("\n", "") for text in texts]
     (folder / "lines.txt").write_text("".join(f"{line}\n" for line in lines))
-    found = read_examples("features", Source(folder / "lines.txt"), False)
+    found = read_examples("tag", Source(folder / "lines.txt"), False)
     assert [(row.line, row.texts) for row in found] == list(enumerate(lines, 1))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from bert_tf.export.signatures import signatures
-from bert_tf.serving import RequestError, core, json_tensors, parts
+from bert_tf.serving import RequestError, core, limits, tensors
 from bert_tf.serving.calls import Call
 from bert_tf.serving.limits import MAX_HELD_BYTES, Budget
 from bert_tf.serving.servable import Servable
@@ -21,11 +21,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.checkpoints.graph_model import GraphModel
-from bert_tf.data.texts import as_request, choice_columns, strings, word_columns
 from bert_tf.hardware import usable_cpus
-from bert_tf.lite import long_texts
-from bert_tf.lite.tokens import LiteTokenizer
+from bert_tf.runtime.saved_model import GraphModel
+from bert_tf.schema.choice import Choosing
+from bert_tf.schema.inputs import as_request, strings, word_columns
+from bert_tf.tokenization.python_tokenizer import PythonTokenizer
 from tests.resources import ROOT, assert_same
 from tests.stored.write import MODELS
 
@@ -69,7 +69,7 @@ def texts(*rows, name="text"):
 
 
 def choices(context, count, rows=1):
-    return as_request(choice_columns([(context, ["a"] * count)] * rows))
+    return as_request(Choosing().columns([(context, ["a"] * count)] * rows))
 
 
 def ids(rows, width):
@@ -130,8 +130,10 @@ def test_a_context_is_tokenized_once_and_cut_as_any_pair_is(small):
     model = small(bert_tf.MultipleChoice, max_length=12)
     rows = [("a " * first, ["b " * second for second in (0, 3, 12, 20, 30)]) for first in (0, 5, 13, 20, 21, 40)]
     expected = model.tokenizer(*zip(*[(context, each) for context, some in rows for each in some], strict=True), 12)
-    with mock.patch.object(model.tokenizer, "wordpiece", wraps=model.tokenizer.wordpiece) as wordpiece:
-        found = model.tokenize(**{name: tf.constant(each) for name, each in as_request(choice_columns(rows)).items()})
+    with mock.patch.object(model.tokenizer, "splitter", wraps=model.tokenizer.splitter) as wordpiece:
+        found = model.tokenize(
+            **{name: tf.constant(each) for name, each in as_request(Choosing().columns(rows)).items()}
+        )
     assert [len(call.args[0]) for call in wordpiece.call_args_list] == [6, 30]
     for name in ("token_ids", "segment_ids", "padding_mask"):
         np.testing.assert_array_equal(found[name], expected[name])
@@ -144,7 +146,7 @@ def test_a_request_that_runs_in_parts_gets_the_answer_of_one_run(servable, kind,
     task = bert_tf.load(served.folder).task
     inputs = as_request(task.columns([*rows, *(["[MASK] a [MASK]", ""] if name == "fill_mask" else []), *rows]))
     expected = served.run(DEFAULT, inputs)
-    for module in (core, parts):
+    for module in (core, limits):
         monkeypatch.setattr(module, "MAX_RUN_WORK", 30)
     with mock.patch.object(served, "run", wraps=served.run) as run:
         assert_same(answer(served, DEFAULT, inputs), expected)
@@ -221,22 +223,22 @@ def test_a_reply_in_pieces_is_the_json_of_its_arrays(shapes, rows, as_rows, dtyp
     elif as_rows:
         expected = [{name: values[row] for name, values in expected.items()} for row in range(rows)]
     outputs = {name: values.astype(object) if dtype == "S3" else values for name, values in arrays.items()}
-    with mock.patch.multiple(json_tensors, _PIECE_VALUES=4, _WHOLE_REPLY_VALUES=-1):
-        found = json.loads(b"".join(json_tensors.format_outputs(outputs, as_rows)))
+    with mock.patch.multiple(tensors, _PIECE_VALUES=4, _WHOLE_REPLY_VALUES=-1):
+        found = json.loads(b"".join(tensors.format_outputs(outputs, as_rows)))
     assert found == {"predictions" if as_rows else "outputs": expected}
 
 
 @pytest.fixture(scope="module")
 def lite_tokenizer(trained_folder):
-    return LiteTokenizer(trained_folder)
+    return PythonTokenizer(trained_folder)
 
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from([*" ab.好각\u0301\x00İ≠\n", "unaffable", "x" * 60, " " * 9]), max_size=30).map("".join))
 def test_a_text_in_chunks_has_the_pieces_that_it_has_whole(lite_tokenizer, text):
-    whole = lite_tokenizer.pieces(text.encode())
-    with mock.patch.object(long_texts, "_CHUNK_CHARACTERS", 5):
-        found = long_texts.all_pieces(lite_tokenizer, text.encode())
+    whole = lite_tokenizer.split(text)
+    with mock.patch("bert_tf.tokenization.python_tokenizer._CHUNK_CHARACTERS", 5):
+        found = lite_tokenizer.all_pieces(text.encode())
     assert (found.ids.tolist(), list(zip(found.start, found.end, strict=True))) == (whole.ids, whole.offsets)
     assert (found.starts_word.cumsum() - 1).tolist() == whole.word_ids
 

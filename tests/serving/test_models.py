@@ -13,15 +13,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import yaml
-from bert_tf.serving.config_files import ModelConfig, read_batching, read_metrics_path, read_models
-from bert_tf.serving.models import Models
+from bert_tf.serving.config_files import read_batching, read_metrics_path, read_models
+from bert_tf.serving.models import Models, ModelVersions
 from bert_tf.serving.settings import ServerSettings
-from bert_tf.serving.versions import ModelVersions
 from tensorflow_serving.apis.model_pb2 import ModelSpec
+from tensorflow_serving.config.model_server_config_pb2 import ModelConfig
 
 from bert_tf import InputError
-from bert_tf.cli.commands import COMMANDS
-from bert_tf.cli.main import define_flags
+from bert_tf.cli.flags import define_flags
 from tests.resources import ROOT, Server, bert_tf_command, wait_until
 from tests.serving.toys import model_config, save_multiplier, save_tf1, vector
 
@@ -124,7 +123,10 @@ def test_a_version_goes_live_only_when_each_of_its_files_is_whole(trained, expor
     shutil.copytree(whole, tmp_path / "1")
     model = ModelVersions(ModelConfig(name="m", base_path=str(tmp_path)), ServerSettings(enable_model_warmup=False))
     model.refresh()
-    for file in [file for file in shutil.copytree(whole, tmp_path / "2").rglob("*") if file.is_file()]:
+    files = [file for file in shutil.copytree(whole, tmp_path / "2").rglob("*") if file.is_file()]
+    for file in (
+        file for file in files if "warmup" not in file.name
+    ):  # Users may replace it, and it changes no answer.
         content = file.read_bytes()
         for damage in (functools.partial(os.truncate, file, len(content) - 3), file.unlink):
             damage()
@@ -213,7 +215,7 @@ def test_the_deployment_files_agree_with_each_other_and_with_the_servers_flags()
     _, *arguments = json.loads(dockerfile.partition("\nENTRYPOINT")[2])
     deployment, service = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
     [container] = deployment["spec"]["template"]["spec"]["containers"]
-    values = define_flags(COMMANDS["serve"])
+    values = define_flags("serve")
     values(["serve", *(word.replace("/config/", f"{DEPLOY}/") for word in arguments + container["args"])])
     settings = ServerSettings(**values.flag_values_dict())
 

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 import bert_tf
-from bert_tf.training import precision
+from bert_tf.schema.classify import Classification
+from bert_tf.training.strategies import training_policy
 from tests.resources import TEXTS, TINY
 
 Dataset = tf.data.Dataset
@@ -27,7 +28,7 @@ def make(tokenizer):
         keras.utils.set_random_seed(1)
         config = bert_tf.BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
         config = dataclasses.replace(config, hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
-        return bert_tf.TextClassifier(bert_tf.BertEncoder(config), tokenizer, labels)
+        return bert_tf.TextClassifier(bert_tf.BertEncoder(config), tokenizer, Classification(labels=labels))
 
     return make_model
 
@@ -198,7 +199,7 @@ def test_every_way_of_running_the_step_trains_the_same_model(make, way):
 def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, tmp_path, monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: [])
     monkeypatch.setattr("bert_tf.hardware._cpu_features", lambda: {"avx2", "avx512f"})
-    assert precision.training_policy("auto") == "float32"
+    assert training_policy("auto") == "float32"
     monkeypatch.setattr("bert_tf.hardware._cpu_features", lambda: {"avx2", "avx512_bf16"})
 
     keras.utils.set_random_seed(0)

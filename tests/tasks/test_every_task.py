@@ -19,11 +19,9 @@ from bert_tf.serving.servable import Servable
 from bert_tf.serving.settings import ServerSettings
 
 import bert_tf
-from bert_tf.checkpoints.graph_model import list_versions
-from bert_tf.cli.commands import TASK_NAMES
-from bert_tf.cli.served import served_model
-from bert_tf.data.texts import as_request, strings
-from bert_tf.tasks.loading import TASKS
+from bert_tf.cli.evaluate import find_served
+from bert_tf.schema import TASKS, formats
+from bert_tf.schema.inputs import as_request, strings
 from tests.export.plain_litert import assert_plain_interpreter_matches
 from tests.resources import ROOT, TINY, Server, assert_same, wait_until
 
@@ -74,7 +72,7 @@ CASES = {
 def fitted(request):
     case = CASES[request.param]
     keras.utils.set_random_seed(0)
-    model = TASKS[request.param].from_pretrained(TINY, max_length=48, **case.settings)
+    model = TASKS[request.param].model_type().from_pretrained(TINY, max_length=48, **case.settings)
     if case.x:
         model.fit(case.x, case.y, epochs=80, learning_rate=1e-3, precision="float32", verbose=0)
     return model, case
@@ -86,7 +84,7 @@ def serve(tmp_path_factory):
     base_path, servers = tmp_path_factory.mktemp("every"), []
 
     def export(model, format="saved_model"):
-        version = str(max(list_versions(base_path), default=0) + 1)
+        version = str(max(formats.versions(base_path), default=0) + 1)
         folder = model.export(base_path / version if format == "tflite" else base_path, format=format)
         servers[:] = servers or [Server(base_path).__enter__()]
         wait_until(lambda: servers[0].rest(f"/v1/models/m/versions/{folder.name}/metadata")[0] == 200)
@@ -97,8 +95,8 @@ def serve(tmp_path_factory):
         server.__exit__()
 
 
-def test_the_command_line_names_every_task():
-    assert set(TASK_NAMES) == set(TASKS) == {"classify", *CASES}
+def test_every_task_has_a_case():
+    assert set(TASKS) == {"classify", *CASES}
 
 
 def test_it_learns_and_evaluate_reports_its_metric(fitted):
@@ -157,7 +155,7 @@ def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, served):
     (model, case), (folder, server) = fitted, served
     expected = model.predict(case.hard)
     for address in (server.url, server.grpc_url):
-        assert_same(served_model(address, None, {}).predict(case.hard), expected)
+        assert_same(find_served(address, None, {}).load().predict(case.hard), expected)
 
     exported = bert_tf.load(folder)
     assert_same(exported.predict(case.hard), expected)
@@ -174,7 +172,7 @@ def lite_served(fitted, served, serve):
 def test_its_tflite_export_is_served_like_its_saved_model(fitted, served, lite_served):
     (model, case), (folder, server) = fitted, lite_served
     for address in (server.url, server.grpc_url):
-        assert_same(served_model(address, None, {}).predict(case.hard), model.predict(case.hard))
+        assert_same(find_served(address, None, {}).load().predict(case.hard), model.predict(case.hard))
 
     saved, lite = (Servable("m", 1, path, ServerSettings()) for path in (served[0], folder))
     assert_merging_changes_no_answer(model, case, lite)
@@ -230,7 +228,7 @@ def test_a_keras_file_reloads(fitted, tmp_path):
 @pytest.mark.parametrize("name", ["tag", "qa", "choice", "embed", "fill_mask"])
 def test_it_trains_under_xla_in_bfloat16(small, name):
     case = CASES[name]
-    model = small(TASKS[name], **case.settings)
+    model = small(TASKS[name].model_type(), **case.settings)
     before = model.evaluate(case.x, case.y, verbose=0, return_dict=True)["loss"]
     model.compile(jit_compile=True)
     assert model.evaluate(case.x, case.y, verbose=0, return_dict=True)["loss"] == pytest.approx(before, rel=1e-4)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import bert_tf
-from bert_tf.checkpoints.hub import locate
+from bert_tf.hub import locate
 from tests.resources import MINILM, RERANKER, TEXTS, TINY
 
 PLAIN = [*(text.replace("[SEP]", "") for text in TEXTS), "A long review, much too long. " * 60]
@@ -47,7 +47,7 @@ def test_the_reranker_loads_as_a_regressor_of_pairs_with_its_own_scores():
     pairs = [("Was the film any good?", text or "No.") for text in PLAIN]
     model = bert_tf.load(RERANKER)
     expected = sentence_transformers.CrossEncoder(str(locate(RERANKER)), device="cpu").predict(pairs)
-    assert (type(model), model.pairs) == (bert_tf.TextRegressor, True)
+    assert (type(model), model.task.pairs) == (bert_tf.TextRegressor, True)
     np.testing.assert_allclose(model.predict(pairs)["score"], expected, atol=1e-4)
 
 

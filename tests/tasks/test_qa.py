@@ -10,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.checkpoints.hub import locate
+from bert_tf.hub import locate
 from bert_tf.readers.layouts import read_examples
-from bert_tf.readers.questions import find_gold
 from bert_tf.readers.sources import Source
-from bert_tf.tokenization.questions import QuestionWindows
-from bert_tf.tokenization.spans import cut_spans
-from bert_tf.tokenization.windows import cut_windows
+from bert_tf.schema.qa import find_gold
+from bert_tf.tokenization.template import Stride
+from bert_tf.tokenization.windows import QuestionWindows, cut_spans, cut_windows
 from tests.resources import SQUAD, shared
 
 
@@ -27,8 +26,8 @@ def published():
 
 @given(counts=st.lists(st.integers(0, 40), max_size=4), room=st.integers(1, 12), share=st.floats(0, 0.5))
 def test_each_piece_is_owned_by_one_window_that_holds_it(counts, room, share):
-    windows = cut_windows(tf.constant([0, *itertools.accumulate(counts)]), room, int(room * share))
-    row, first, count, owned_from, owned_to = (values.numpy() for values in windows)
+    row, windows = cut_windows(tf.constant([0, *itertools.accumulate(counts)]), Stride(room, int(room * share)))
+    row, first, count, owned_from, owned_to = (values.numpy() for values in (row, *windows))
     owned = [piece for window in zip(first + owned_from, first + owned_to, strict=True) for piece in range(*window)]
     assert owned == list(range(sum(counts)))
     assert set(row) == set(range(len(counts)))

@@ -9,10 +9,10 @@ from seqeval.metrics import f1_score, precision_score, recall_score
 from seqeval.metrics.sequence_labeling import get_entities
 
 import bert_tf
+from bert_tf.readers.entities import find_entities, retag
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
-from bert_tf.readers.tags import find_entities, retag
-from bert_tf.tasks.entities import group_entities
+from bert_tf.tasks.tag import group_entities
 from tests.resources import NER, shared, weights_of
 
 BIO = ["O", "B-A", "I-A", "B-x-y", "I-x-y"]
@@ -66,7 +66,7 @@ def test_every_word_of_a_long_row_is_tagged_and_is_a_target_once(small):
     [row] = model.predict_rows([words])
     assert len(row["tags"]) == row["count"] == 300
     assert set(row["tags"]) <= set(BIO)
-    batches = model.token_batches(model.labelled([words], [tags]), 2, None)
+    batches = model.token_batches(model.task.labelled([words], [tags]), 2, None)
     targets = np.concatenate([targets.numpy().ravel() for _, targets in batches])
     # The three further words that BERT finds in "U.S." continue its tag.
     assert [BIO[at] for at in targets[targets >= 0]] == ["B-A", "O", "B-x-y", *["I-x-y"] * 3, "O", "O"] * 60

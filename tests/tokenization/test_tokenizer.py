@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.tokenization.limits import MAX_READ_BYTES
+from bert_tf.schema.limits import MAX_READ_BYTES
+from bert_tf.tokenization.vocabulary import TokenizerConfig
 from tests.resources import CASED, MULTILINGUAL, UNCASED, shared
 
 each_vocabulary = pytest.mark.parametrize("name", [UNCASED, CASED, MULTILINGUAL])
@@ -130,12 +131,7 @@ def test_generated_strings_match_tokenizers(name, texts):
 def test_the_models_own_accent_and_chinese_settings_hold(lowercase, strip_accents, chinese):
     expected = load_reference(MULTILINGUAL)
     expected.normalizer = tokenizers.normalizers.BertNormalizer(True, chinese, strip_accents, lowercase)
-    tokenizer = bert_tf.Tokenizer(
-        ours(MULTILINGUAL).vocabulary,
-        do_lower_case=lowercase,
-        strip_accents=strip_accents,
-        tokenize_chinese_chars=chinese,
-    )
+    tokenizer = bert_tf.Tokenizer(ours(MULTILINGUAL).vocabulary, TokenizerConfig(lowercase, strip_accents, chinese))
     assert_same_tokens(tokenizer, expected, [*AWKWARD, "İzmir 中文字 Été"])
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import bert_tf
-from bert_tf.training.checkpoints import Checkpoints
+from bert_tf.schema.classify import Classification
+from bert_tf.training.resume import Checkpoints
 from tests.resources import weights_of
 
 TEXTS = [f"order {index} is late" for index in range(10)]
@@ -45,7 +46,7 @@ def test_pretraining_that_is_killed_twice_ends_with_the_weights_of_an_unbroken_r
         run(tmp_path, AfterStep(7, kill))
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(
-            "bert_tf.formats.Format.write", lambda _, folder, settings: "step" in settings and kill()
+            "bert_tf.schema.formats.Format.write", lambda _, folder, settings: "step" in settings and kill()
         )  # During the save of step 9.
         run(tmp_path)
     assert sorted(folder.name for folder in tmp_path.iterdir()) == ["step-00000003", "step-00000006"]
@@ -90,7 +91,7 @@ def begun(tiny_tokenizer, tmp_path_factory):
     root = tmp_path_factory.mktemp("begun")
     keras.utils.set_random_seed(0)
     encoder = bert_tf.BertEncoder(bert_tf.BertConfig(30522, 8, 1, 2, 8))
-    bert_tf.TextClassifier(encoder, tiny_tokenizer, labels=["a", "b"]).save_pretrained(root / "base")
+    bert_tf.TextClassifier(encoder, tiny_tokenizer, Classification(labels=["a", "b"])).save_pretrained(root / "base")
     model = bert_tf.load(root / "base")
     model.fit(TEXTS, LABELS, checkpoint_folder=root / "run", **RECIPE | DEV)
     return root, weights_of(model)

@@ -6,9 +6,8 @@ import pytest
 import tensorflow as tf
 
 import bert_tf
-from bert_tf.modeling.dropout import Dropout
-from bert_tf.pretraining.batches import training_batches
-from bert_tf.pretraining.stream import SplitCorpus
+from bert_tf.modeling.layers import Dropout
+from bert_tf.pretraining.batches import SplitCorpus, training_batches
 from bert_tf.training.strategies import create_strategy
 from tests.resources import weights_of
 

@@ -1,1 +1,0 @@
-"""Text to answer from a TFLite export. Nothing here imports TensorFlow."""

@@ -1,0 +1,215 @@
+"""Attention: where the tokens of a batch lie, how their positions count, and who attends to whom.
+
+Dense layers work on a flat `[tokens, hidden]` matrix. Attention needs a `[batch, heads, length, head_size]`
+grid. A layout converts between the two, and says which cells of the grid may attend to which.
+"""
+
+import functools
+
+import tensorflow as tf
+
+from bert_tf.internals import is_under_xla
+from bert_tf.modeling.config import BertConfig
+from bert_tf.modeling.layers import Dense, Dropout
+
+# Softmax turns this into exactly 0, and unlike -1e9 it survives float16 and quantization.
+_MASKED_SCORE = -1e4
+# From `[batch, n]` to an axis of `[batch, queries, keys]`. Indexing with None does not convert to TFLite.
+_down, _across = functools.partial(tf.expand_dims, axis=2), functools.partial(tf.expand_dims, axis=1)
+
+
+class StaticLayout:
+    """Every cell of the grid is a token, so no shape depends on the data, as XLA needs.
+
+    Padding is avoided by packing: several examples share a row and are kept apart by the attention mask.
+    """
+
+    def __init__(self, example_ids: tf.Tensor, config: BertConfig, columns: tf.Tensor | None = None) -> None:
+        """`example_ids` is `[batch, length]`: 0 on padding, and 1, 2, ... on the examples of a row.
+
+        If the cells were picked from a wider grid, `columns` says where.
+        """
+        self._example_ids = example_ids
+        self._config = config
+        self._batch, self._length = tf.unstack(tf.shape(example_ids))
+        self._columns = tf.range(self._length)[None] if columns is None else columns
+
+    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
+        """`[batch, length]` to `[tokens]`."""
+        return tf.reshape(grid, [-1])
+
+    def unflatten(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[tokens, hidden]` to `[batch, length, hidden]`, with zeros on padding."""
+        return tf.where(_down(self._example_ids > 0), self._on_grid(hidden), tf.zeros([], hidden.dtype))
+
+    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[tokens, hidden]` to `[batch, heads, length, head_size]`."""
+        shape = [self._batch, self._length, self._config.num_attention_heads, self._config.head_size]
+        return tf.transpose(tf.reshape(hidden, shape), [0, 2, 1, 3])
+
+    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
+        """`[batch, heads, length, head_size]` to `[tokens, hidden]`."""
+        return tf.reshape(tf.transpose(grid, [0, 2, 1, 3]), [-1, self._config.hidden_size])
+
+    def position_ids(self) -> tf.Tensor:
+        """`[tokens]`: each token's place in its own example."""
+        columns = tf.range(self._length)
+        same_example = _down(self._example_ids) == _across(self._example_ids)
+        first_column = tf.reduce_min(tf.where(same_example, columns, self._length), axis=-1)
+        # A row's first example counts from column 0 even if padding precedes it, as in transformers.
+        start = tf.where(self._example_ids > 1, first_column, 0)
+        return self.flatten(tf.where(self._example_ids > 0, columns - start, 0))
+
+    def positions_of(self, queries: "StaticLayout") -> tf.Tensor:
+        """`[batch, n]`: the position of each cell of `queries`, which is this layout or a selection from it."""
+        grid = tf.gather(self.position_ids(), self._token_of_cell())
+        return grid if queries is self else tf.gather(grid, queries._columns, batch_dims=1)
+
+    def attention_bias(self, queries: "StaticLayout") -> tf.Tensor:
+        """`[batch, 1, queries, length]`, to add to the attention scores."""
+        visible = self._visible(queries)
+        if self._config.is_decoder:
+            visible &= _across(self._columns) <= _down(queries._columns)
+        return tf.where(tf.expand_dims(visible, 1), 0.0, _MASKED_SCORE)
+
+    def select(self, positions: tf.Tensor) -> tuple[tf.Tensor, "StaticLayout"]:
+        """Return the token numbers of `[batch, n]` columns, and the layout of those tokens alone."""
+        tokens = tf.reshape(tf.gather(self._token_of_cell(), positions, batch_dims=1), [-1])
+        return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config, positions)
+
+    def _visible(self, queries: "StaticLayout") -> tf.Tensor:
+        return _down(queries._example_ids) == _across(self._example_ids)
+
+    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(hidden, [self._batch, self._length, hidden.shape[-1]])
+
+    def _token_of_cell(self) -> tf.Tensor:
+        return tf.reshape(tf.range(self._batch * self._length), [self._batch, self._length])
+
+
+class GatheredLayout(StaticLayout):
+    """Only the real tokens of a padded batch, one example a row. Their number depends on the data."""
+
+    def __init__(self, padding_mask: tf.Tensor, config: BertConfig) -> None:
+        super().__init__(tf.cast(padding_mask, tf.int32), config)
+        # Column 0 is always computed, so that a row of pure padding still has a token to point at.
+        computed = tf.reshape(padding_mask | (tf.range(self._length) == 0), [-1])
+        cells = tf.cast(tf.where(computed)[:, 0], tf.int32)
+        self._cell_of_token = tf.pad(cells, [[0, self._spare_tokens(tf.size(cells))]])
+        # A padding cell repeats the token before it, and the attention bias hides it.
+        self._tokens = tf.reshape(tf.cumsum(tf.cast(computed, tf.int32)) - 1, [self._batch, self._length])
+
+        # Moving one head of one token at a time pads and transposes in a single gather.
+        count = config.num_attention_heads
+        heads = tf.range(count)
+        row, column = self._cell_of_token // self._length, self._cell_of_token % self._length
+        self._to_grid = self._tokens[:, None, :] * count + heads[:, None]  # [batch, heads, length]
+        self._from_grid = (row[:, None] * count + heads) * self._length + column[:, None]  # [tokens, heads]
+
+    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(grid, [-1]), self._cell_of_token)
+
+    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(hidden, [-1, self._config.head_size]), self._to_grid)
+
+    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
+        heads = tf.gather(tf.reshape(grid, [-1, self._config.head_size]), self._from_grid)
+        return tf.reshape(heads, [-1, self._config.hidden_size])
+
+    def position_ids(self) -> tf.Tensor:
+        return self._cell_of_token % self._length
+
+    def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
+        """oneDNN compiles a kernel for each number of tokens, so that is rounded up with copies that nothing reads."""
+        return -count % tf.where(count > 64, 16, 2)
+
+    def _visible(self, queries: StaticLayout) -> tf.Tensor:
+        return self._example_ids[:, None, :] > 0
+
+    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.gather(hidden, self._tokens)
+
+    def _token_of_cell(self) -> tf.Tensor:
+        return self._tokens
+
+
+class TrainingLayout(GatheredLayout):
+    """Splitting and merging heads are each other's gradient. That of a gather is a scatter, many times slower."""
+
+    def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
+        return tf.zeros_like(count)  # Those gradients would count a copied token twice.
+
+    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
+        # Nothing reads the padding cells, so they have no gradient to pass on.
+        split, merge = super().split_heads, super().merge_heads
+        return tf.custom_gradient(lambda values: (split(values), merge))(hidden)
+
+    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            heads = tf.reshape(upstream, [-1, self._config.head_size])
+            sources = tf.where(self._example_ids[:, None, :] > 0, self._to_grid, tf.shape(heads)[0])
+            return tf.gather(tf.concat([heads, tf.zeros_like(heads[:1])], axis=0), sources)
+
+        merge = super().merge_heads
+        return tf.custom_gradient(lambda values: (merge(values), gradient))(grid)
+
+
+def choose_layout(
+    padding_mask: tf.Tensor, example_ids: tf.Tensor | None, config: BertConfig, training: bool
+) -> StaticLayout:
+    """Packed rows and code that XLA is compiling get the static layout; everything else the gathered one."""
+    padding_mask = tf.cast(padding_mask, tf.bool)
+    if example_ids is not None:
+        return StaticLayout(tf.where(padding_mask, tf.cast(example_ids, tf.int32), 0), config)
+    if is_under_xla():
+        return StaticLayout(tf.cast(padding_mask, tf.int32), config)
+    return (TrainingLayout if training else GatheredLayout)(padding_mask, config)
+
+
+class AttentionPattern:
+    """Who attends to whom. All the blocks of a forward pass share one."""
+
+    def __init__(self, queries: StaticLayout, keys: StaticLayout, dtype: str) -> None:
+        self.queries, self.keys = queries, keys
+        self.bias = tf.cast(keys.attention_bias(queries), dtype)  # [batch, 1, queries or 1, keys]
+
+    @functools.cached_property
+    def positions(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Of the queries and of the keys, each `[batch, n]`."""
+        return self.keys.positions_of(self.queries), self.keys.positions_of(self.keys)
+
+
+class LearnedPositions:
+    """BERT's scheme: a table of positions is added to the embeddings, so attention need not know them."""
+
+    has_table = True
+
+    def __init__(self, config: BertConfig) -> None:
+        self.config = config
+
+    def scores(self, query: tf.Tensor, key: tf.Tensor, pattern: AttentionPattern) -> tf.Tensor:
+        """From `[batch, heads, n, head_size]` to `[batch, heads, queries, keys]`. Others use `pattern.positions`."""
+        return tf.matmul(query, key, transpose_b=True) * self.config.head_size**-0.5
+
+
+class SelfAttention:
+    """Multi-head attention. Like the feed-forward part it is no Keras layer: its block holds its `layers`."""
+
+    def __init__(self, config: BertConfig, positions: LearnedPositions) -> None:
+        self._config, self._positions = config, positions
+        size, names = config.hidden_size, ("query", "key", "value", "attention_output")
+        self.layers = [Dense(size, size, config, name=name) for name in names]
+        self.query, self.key, self.value, self.output = self.layers
+
+    def __call__(self, hidden: tf.Tensor, context: tf.Tensor, pattern: AttentionPattern, dropout: Dropout) -> tf.Tensor:
+        """The tokens in `hidden` attend to those in `context`."""
+        query = pattern.queries.split_heads(self.query(hidden))  # [batch, heads, queries, head_size]
+        key = pattern.keys.split_heads(self.key(context))  # [batch, heads, keys, head_size]
+        value = pattern.keys.split_heads(self.value(context))
+        scores = self._positions.scores(query, key, pattern) + pattern.bias  # [batch, heads, queries, keys]
+        weights = dropout(tf.nn.softmax(scores), self._config.attention_probs_dropout_prob)
+        return self.output(pattern.queries.merge_heads(tf.matmul(weights, value)))
+
+
+ATTENTION = {"self_attention": SelfAttention}
+POSITIONS = {"learned": LearnedPositions}

@@ -1,0 +1,1 @@
+"""Runs an export: a SavedModel in a session, or a flatbuffer in LiteRT. Only the first needs TensorFlow."""

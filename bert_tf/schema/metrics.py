@@ -1,0 +1,81 @@
+"""How a model did on labelled data: the report, and the scores that several tasks share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bert_tf.errors import log
+
+Scores = dict[str, float]
+
+
+class Mistake(NamedTuple):
+    row: int
+    expected: object
+    predicted: object
+    severity: float  # Only orders the mistakes of one report.
+
+
+class ClassScore(NamedTuple):
+    precision: float
+    recall: float
+    f1: float
+    support: int
+
+
+class Confusion(NamedTuple):
+    labels: Sequence[str]
+    counts: np.ndarray  # [true, predicted]
+
+
+@dataclasses.dataclass
+class Report:
+    metrics: Scores
+    mistakes: list[Mistake]  # The worst first.
+    classes: dict[str, ClassScore] = dataclasses.field(default_factory=dict)
+    confusion: Confusion | None = None
+
+    def __post_init__(self) -> None:
+        self.mistakes.sort(key=lambda mistake: -mistake.severity)
+
+
+def class_score(hits: float, actual: float, guessed: float) -> ClassScore:
+    shares = (hits / max(guessed, 1), hits / max(actual, 1), 2 * hits / max(actual + guessed, 1))
+    return ClassScore(float(shares[0]), float(shares[1]), float(shares[2]), int(actual))
+
+
+def numeric_mistakes(true: np.ndarray, predicted: np.ndarray, errors: np.ndarray) -> list[Mistake]:
+    return [Mistake(row, true[row], predicted[row], float(errors[row])) for row in np.flatnonzero(errors).tolist()]
+
+
+def count_confusion(true: np.ndarray, predicted: np.ndarray, labels: Sequence[str]) -> Confusion:
+    counts = np.zeros((len(labels), len(labels)), np.int32)
+    np.add.at(counts, (true, predicted), 1)
+    return Confusion(labels, counts)
+
+
+def correlations(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Pearson's and Spearman's. Where either side is constant they are 0."""
+    return {"pearson": _pearson(true, predicted), "spearman": _pearson(ranks(true), ranks(predicted))}
+
+
+def _pearson(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Equal values share the mean of their ranks."""
+    _, groups, sizes = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(sizes) - (sizes - 1) / 2)[groups]
+
+
+def cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Of the rows of two `[pairs, size]` arrays."""
+    return (first * second).sum(1) / np.maximum(np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1), 1e-20)
+
+
+def warn_of_truncation(truncated: int, total: int) -> None:
+    if truncated:
+        log.warning("%d of %d texts were longer than the model's max_length, and were cut.", truncated, total)

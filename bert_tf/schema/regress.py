@@ -1,0 +1,62 @@
+"""A number for a text or a pair of texts: a rating, a similarity, or a reranker's relevance."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bert_tf.errors import InputError, listing
+from bert_tf.readers.cells import parse_numbers
+from bert_tf.schema.inputs import Columns, Labels, Row
+from bert_tf.schema.metrics import Report, correlations, numeric_mistakes
+from bert_tf.schema.task import TextTask
+from bert_tf.settings import Settings, setting
+
+if TYPE_CHECKING:
+    from bert_tf.checkpoints.folder import Checkpoint
+    from bert_tf.runtime.predictor import Predictor
+
+
+# The lowest and the highest score that each activation gives.
+SCORE_RANGES = {"identity": (-math.inf, math.inf), "sigmoid": (0, 1), "tanh": (-1, 1)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Regression(TextTask):
+    name = "regress"
+    metrics = ("pearson", "spearman", "mean_squared_error")
+    layout = "regress"
+    takes_over = ("classify",)
+    distribution = "value"
+
+    activation: str = setting("identity", "From the head's output to the score: identity, sigmoid or tanh.")
+
+    def __post_init__(self) -> None:
+        if self.activation not in SCORE_RANGES:
+            raise InputError(f'activation "{self.activation}" is not one of: {listing(SCORE_RANGES)}')
+
+    @classmethod
+    def has_head(cls, checkpoint: "Checkpoint") -> bool:
+        return super().has_head(checkpoint) and len(checkpoint.labels) == 1
+
+    @classmethod
+    def published_settings(cls, checkpoint: "Checkpoint") -> Settings:
+        return {"pairs": True, "activation": checkpoint.activation} | super().published_settings(checkpoint)
+
+    def targets(self, columns: Columns, y: Labels) -> np.ndarray:
+        return parse_numbers(y)
+
+    def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
+        predicted = model.all_answers_to(columns)["score"]
+        errors = np.abs(predicted.astype(float) - targets)
+        metrics = {"mean_squared_error": float(np.mean(errors**2)), "examples": len(targets)}
+        return Report(correlations(targets, predicted) | metrics, numeric_mistakes(targets, predicted, errors))
+
+    def label_of(self, answer: Row) -> float:
+        return answer["score"]
+
+    def agreement(self, expected: list[Row], found: list[Row]) -> float:
+        """1, less the mean change of the scores over their range."""
+        first, second = (np.array([row["score"] for row in rows]) for rows in (expected, found))
+        return 1 - float(np.abs(first - second).mean()) / (float(np.ptp(first)) or math.inf)

@@ -1,0 +1,505 @@
+"""What the Keras models of all tasks share. Their public methods are here; `fitting.py` has the work of `fit`."""
+
+import dataclasses
+import functools
+import importlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import keras
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from bert_tf import storage
+from bert_tf.checkpoints.architectures import POOLER, family_of, format_config
+from bert_tf.checkpoints.encoder import (
+    BertEncoder,
+    block_layers,
+    describe_adapter,
+    encoder_weights,
+    restore,
+    stored_tensors,
+    write_folder,
+)
+from bert_tf.checkpoints.folder import Checkpoint
+from bert_tf.checkpoints.tensors import ADAPTER_CONFIG
+from bert_tf.errors import InputError
+from bert_tf.modeling.heads import DenseHead, Head, Weights, layer_weights
+from bert_tf.modeling.layers import Dropout, set_policy
+from bert_tf.runtime.predictor import Predictor, Verbosity
+from bert_tf.schema.inputs import Arrays, Inputs, Labels, Row, to_numpy
+from bert_tf.schema.labels import LabelledData
+from bert_tf.schema.metrics import Report, Scores
+from bert_tf.schema.task import DEFAULT_SIGNATURE, IDS_SIGNATURE, PAIRS_SIGNATURE, TOKENIZE_SIGNATURE, Task
+from bert_tf.settings import Settings, given
+from bert_tf.tasks.fitting import CompiledLoss, FineTuning, for_step
+from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features, Tokenizer
+from bert_tf.training.batching import Data, example_batches, in_length_groups, mapped
+from bert_tf.training.recipe import Recipe, take_changes
+from bert_tf.training.trainer import Trainer
+
+Answers = dict[str, tf.Tensor]  # A task's outputs by name, each with a row per example.
+_Task = TypeVar("_Task", bound=Task)
+
+
+class TaskModel(Trainer, Generic[_Task]):
+    """An encoder, its tokenizer and a head. Text goes through `tokenize`, `logits` and `decode`.
+
+    `from_pretrained` is the usual way to make one. The constructor gives the task's head random weights.
+
+    Args:
+        encoder: A `BertEncoder`.
+        tokenizer: Its `Tokenizer`.
+        task: The task's settings, such as `Classification(labels=["ham", "spam"])`.
+        name: As for any Keras model.
+    """
+
+    task_type: ClassVar[type[Task]]
+    uses_pooler: ClassVar[bool | None] = False  # None keeps a stored one.
+    # Whether `evaluate` and validation add the metrics of `score`, where Keras's, on logits, cannot tell enough.
+    evaluates_answers: ClassVar[bool] = True
+    # Whether a row has a list of targets, some IGNORED, and the loss is the mean over the others.
+    has_token_targets: ClassVar[bool] = False
+    has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
+    _has_stored_head = False
+
+    def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, task: _Task, name: str | None = None) -> None:
+        super().__init__(name=name, dtype="float32")
+        if (tokens := len(tokenizer.vocabulary)) > encoder.config.vocab_size:
+            raise InputError(f"the vocabulary has {tokens} tokens, but vocab_size is {encoder.config.vocab_size}")
+        if self.uses_pooler and encoder.pooler is None:
+            raise InputError(f'the task "{task.name}" needs an encoder with a pooler')
+        if encoder.pooler is not None and not self.uses_pooler:
+            encoder.pooler.trainable = False
+        set_policy(encoder, "float32")
+        self.encoder, self.tokenizer, self.task = encoder, tokenizer, task
+        self._set_max_length(task.max_length)
+        self.head = self.new_head()
+        if isinstance(self.head, DenseHead):
+            self.classifier = self.head.dense  # `.keras` files store its weights under this name.
+        self.built = True
+
+    # What a task must define, beside its defaults in `compile`.
+
+    def new_head(self) -> Head:
+        raise NotImplementedError
+
+    def decode(self, values: tf.Tensor, features: Features) -> Answers:
+        """From `reduce`'s values for the whole batch to the task's answer, as TensorFlow ops."""
+        raise NotImplementedError
+
+    # What it may change.
+
+    def tokenize(self, **inputs: tf.Tensor) -> Features:
+        return self.tokenizer(**inputs, max_length=self.max_length)
+
+    def tokens_from_ids(self, **ids: tf.Tensor) -> Features:
+        features = self.tokenizer.from_ids(**ids, max_length=self.max_length)
+        return self.tokenizer.with_segments(features) if self._takes_either and "segment_ids" not in ids else features
+
+    def forward(
+        self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()
+    ) -> tuple[tf.Tensor, Features]:
+        """The logits, and the encoder's outputs."""
+        tokens = {name: features[name] for name in (*TOKEN_GRIDS, "example_ids") if name in features}
+        if (positions := self.head.positions(features)) is not None:
+            tokens["positions"] = positions
+        encoded = self.encoder(tokens, dropout=dropout, layers=self.head.layer_choice, hidden_layers=hidden_layers)
+        return self.head(encoded, features, dropout=dropout), encoded
+
+    def logits(self, features: Features) -> tf.Tensor:
+        return self.forward(features, Dropout())[0]
+
+    def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
+        """All that `decode` needs of a group of rows, as float32: `[rows or wanted tokens, reduced_size]`."""
+        return logits
+
+    @property
+    def reduced_size(self) -> int:
+        return self.head.dense.kernel.shape[1]
+
+    def reduced_logits(self, features: Features) -> tf.Tensor:
+        """Rows run in groups of similar length, and each group is reduced at once, which bounds the memory."""
+        return in_length_groups(lambda group: self.reduce(self.logits(group), group), features, self.reduced_size)
+
+    def answer_from_tokens(self, features: Features) -> Answers:
+        return self.decode(self.reduced_logits(features), features) | {"truncated": features["truncated"]}
+
+    def flatbuffer_outputs(self, features: Features) -> Answers:
+        """Those of `from_ids`, and the task's `runner_outputs`."""
+        return self.answer_from_tokens(features)
+
+    def answer(self, **inputs: tf.Tensor) -> Answers:
+        """From strings to the answer. `predict` and the export both run this."""
+        return self.answer_from_tokens(self.tokenize(**inputs))
+
+    def signatures(self) -> dict[str, Callable[..., Answers]]:
+        def from_ids(**ids: tf.Tensor) -> Answers:
+            return self.answer_from_tokens(self.tokens_from_ids(**ids))
+
+        # A signature's inputs are fixed, so a model that takes texts or pairs has one more.
+        from_text = (DEFAULT_SIGNATURE, PAIRS_SIGNATURE)[: 1 + self._takes_either]
+        return {
+            **dict.fromkeys(from_text, self.answer),
+            TOKENIZE_SIGNATURE: self.tokenizer.tokenize,
+            IDS_SIGNATURE: from_ids,
+        }
+
+    def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
+        self.task.for_data(data.columns)
+        batches = example_batches(data, batch_size, shuffle_seed)
+        return mapped(batches, lambda inputs, *rest: (self.tokenize(**inputs), *rest))
+
+    def prepare_for(self, data: Data) -> None:
+        """Settle what the training data decides."""
+        self.task = self.task.for_data(data.columns)
+
+    def validate(self, data: LabelledData) -> Scores:
+        """`score` on dev data during training, when a task may also tune itself on it."""
+        return self.predictor.report_on(data).metrics
+
+    def weights_by_target(self, class_weight: Mapping[str | int, float]) -> dict[int, float]:
+        raise InputError(f'the task "{self.task.name}" has no class_weight; give sample_weight')
+
+    def review_training(self, batches: tf.data.Dataset) -> None:
+        """Warn about a run that went wrong."""
+
+    def settings(self) -> Settings:
+        """What a model folder or an export records in `bert_tf.json`."""
+        return self.task.settings()
+
+    def stored_head(self) -> Arrays:
+        return stored_tensors(self._trained_head(), self.encoder.config)
+
+    def descriptions(self) -> Settings:
+        """The model folder's JSON files for other libraries, by name."""
+        return {
+            "config.json": format_config(self.encoder.config, self.task.transformers_head) | self.task.head_config()
+        }
+
+    # Loading.
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | Path, *, max_length: int | None = None) -> Self:
+        """Load a model. A stored head is kept if it is for this task, and otherwise a new one is made.
+
+        Args:
+            name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+        """
+        return cls.from_settings(name_or_folder, given(max_length=max_length))
+
+    @classmethod
+    def from_settings(cls, name_or_folder: str | Path, settings: Settings) -> Self:
+        checkpoint = Checkpoint(name_or_folder)
+        return cls.assemble(checkpoint, *cls.task_type.for_checkpoint(checkpoint, settings))
+
+    @classmethod
+    def assemble(cls, checkpoint: Checkpoint, task: Any, keeps_head: bool) -> Self:
+        pooler = cls.uses_pooler if family_of(checkpoint.config).pretrains_pooler else bool(cls.uses_pooler)
+        model = cls(BertEncoder.from_checkpoint(checkpoint, pooler), Tokenizer.from_pretrained(checkpoint.folder), task)
+        if keeps_head:
+            restore(checkpoint, model._trained_head())
+            model._has_stored_head = True
+            if model.labels and sorted(model.labels) == sorted(stored := checkpoint.labels):
+                for weight in model.head.weights:
+                    weight.assign(tf.gather(weight.value, list(map(stored.index, model.labels)), axis=-1))
+        return model
+
+    def like(self, encoder: BertEncoder) -> Self:
+        """A model with these settings and a new head, around another encoder."""
+        return type(self)(encoder, self.tokenizer, type(self.task)(**self.task.own_settings(self.settings())))
+
+    # Answering.
+
+    @property
+    def labels(self) -> list[str]:
+        """The label names, in the order of `probabilities`, if the task has any."""
+        return self.predictor.labels
+
+    @property
+    def max_length(self) -> int:
+        """The encoder reads this many tokens at once, the special ones included."""
+        return self.task.max_length
+
+    @max_length.setter
+    def max_length(self, tokens: int) -> None:
+        self._set_max_length(tokens)
+
+    def _set_max_length(self, tokens: int) -> None:
+        if not 5 <= tokens <= (limit := self.encoder.config.max_position_embeddings):
+            raise InputError(f"max_length must be from 5 to this model's {limit} positions, not {tokens}")
+        self.task = dataclasses.replace(self.task, max_length=tokens)
+        self.forget_traces()
+
+    @property
+    def predictor(self) -> Predictor:
+        return Predictor(self.task, self.run)
+
+    def call(self, inputs: Features, training: bool = False) -> tf.Tensor:
+        """From the tokenizer's output to logits."""
+        return self.forward(inputs, self.encoder.new_dropout(training))[0]
+
+    def predict(
+        self,
+        x: Inputs,
+        batch_size: int | None = None,
+        verbose: Verbosity = "auto",
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    ) -> Arrays:
+        """Return the task's outputs by name, each with a row per input.
+
+        Args:
+            x: The inputs: a list, an array, a DataFrame, a dict of columns or a `tf.data.Dataset`.
+            batch_size: The most rows in one run of the graph; 256 by default.
+            verbose: 0 shows no progress. "auto" shows a bar on a terminal, once the work turns out to be long.
+            steps: Stop after this many batches.
+            callbacks: Keras callbacks, whose `on_predict_*` methods are called.
+        """
+        hooks = callbacks and keras.callbacks.CallbackList(
+            callbacks, model=self, verbose=verbose, epochs=1, steps=steps
+        )
+        return self.predictor.predict(x, batch_size, verbose, steps, hooks)
+
+    def predict_rows(self, x: Inputs, batch_size: int | None = None) -> Iterator[Row]:
+        """Like `predict`, but yields a dict for each input, without padding. It holds one batch at a time."""
+        return self.predictor.predict_rows(x, batch_size)
+
+    def predict_on_batch(self, x: Inputs) -> Arrays:
+        return self.predictor.answer(self.task.columns(x))
+
+    def score(self, x: Inputs, y: Labels | None = None) -> Scores:
+        """The task's metrics on the inputs `x` with the labels `y`, from the answers that `predict` gives."""
+        return self.predictor.score(x, y)
+
+    def report(self, x: Inputs, y: Labels | None = None) -> Report:
+        """Like `score`, with a score for each class, the confusion matrix and the mistakes."""
+        return self.predictor.report(x, y)
+
+    def run(self, signature: str, request: Arrays) -> Arrays:
+        """Call one of the signatures that an export has, with its dense inputs."""
+        return to_numpy(self._traced(signature, tuple(sorted(input_specs(request).items())))(**request))
+
+    def forget_traces(self) -> None:
+        self.train_function = self.test_function = None
+        self._traced = functools.cache(lambda signature, specs: trace(self.signatures()[signature], dict(specs)))
+
+    # Training.
+
+    def fit(
+        self,
+        x: Inputs,
+        y: Labels | None = None,
+        batch_size: int | None = None,
+        epochs: int | None = None,
+        verbose: Verbosity = "auto",
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        validation_split: float = 0.0,
+        validation_data: "tuple[Inputs, ...] | tf.data.Dataset | None" = None,
+        shuffle: bool = True,
+        class_weight: Mapping[str | int, float] | None = None,
+        sample_weight: ArrayLike | None = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | list[int] = 1,
+        *,
+        recipe: Recipe | str | Path | None = None,
+        checkpoint_folder: str | Path | None = None,
+        step_loss: CompiledLoss | None = None,
+        max_steps: int | None = None,
+        learning_rate: float | None = None,
+        optimizer: str | None = None,
+        warmup_fraction: float | None = None,
+        weight_decay: float | None = None,
+        clip_norm: float | None = None,
+        accumulation_steps: int | None = None,
+        max_length: int | None = None,
+        precision: str | None = None,
+        xla: bool | None = None,
+        seed: int | None = None,
+        checkpoint_steps: int | None = None,
+        keep_best: str | None = None,
+        freeze_layers: int | None = None,
+        lora_rank: int | None = None,
+    ) -> keras.callbacks.History:
+        """Fine-tune on texts. Unless `compile` was given an optimizer, each call is a whole run, from warm-up to 0.
+
+        The arguments from `max_steps` on, and `batch_size` and `epochs`, override the fields of the recipe.
+
+        Args:
+            x: The inputs, as for `predict`; or a `tf.data.Dataset` of `(texts, labels)`.
+            y: A label for each row.
+            batch_size: Rows in an update, over all devices.
+            epochs: Passes over the data.
+            verbose: As in Keras.
+            callbacks: As in Keras. They can monitor the task's metrics, such as `val_f1`.
+            validation_split: The share of the rows to hold out, drawn at random from each label.
+            validation_data: `(x, y)` or a `tf.data.Dataset`, to score after each epoch.
+            shuffle: Whether each epoch takes the rows in a new order.
+            class_weight: For a classifier, a weight for each label name or index.
+            sample_weight: A weight for each row.
+            initial_epoch: As in Keras.
+            steps_per_epoch: Skips the pass that counts the steps. Endless data needs it.
+            validation_steps: As in Keras.
+            validation_batch_size: As in Keras.
+            validation_freq: As in Keras.
+            recipe: A `Recipe`, a TOML file or a shipped name.
+            checkpoint_folder: Checkpoints are saved there, and the same call resumes from the newest.
+            step_loss: What to minimize, if not the compiled loss alone. `distill` passes its loss here.
+            max_steps: Take this many steps, whatever `epochs` says.
+            learning_rate: The peak, at the end of the warm-up.
+            optimizer: "adamw" or "lamb".
+            warmup_fraction: The share of the steps in which the rate rises.
+            weight_decay: Of the matrices.
+            clip_norm: Of all the gradients together.
+            accumulation_steps: Take each batch in this many parts, to save memory.
+            max_length: Changes the model's.
+            precision: Of the train step: "auto", "float32", "bfloat16" or "float16".
+            xla: Whether to compile the step.
+            seed: Fixes the order of the rows and dropout.
+            checkpoint_steps: Steps between checkpoints.
+            keep_best: A metric. The epoch that is best on the validation data is kept.
+            freeze_layers: Freeze the embeddings and this many blocks.
+            lora_rank: Train LoRA adapters of this rank, in place of the blocks' weights.
+        """
+        changes = take_changes(Recipe, dict(locals()))
+        run = FineTuning(self, step_loss or self.step_loss(), recipe, changes, checkpoint_folder, callbacks)
+        training = run.split(self.predictor.labelled(x, y, sample_weight), validation_data, validation_split)
+        run.validate_with(validation_batch_size, validation_steps, validation_freq)
+        return run.train(training, shuffle, class_weight, initial_epoch, steps_per_epoch, verbose)
+
+    def evaluate(
+        self,
+        x: Inputs,
+        y: Labels | None = None,
+        batch_size: int | None = None,
+        verbose: Verbosity = "auto",
+        sample_weight: ArrayLike | None = None,
+        steps: int | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        return_dict: bool = False,
+        **from_fit: bool,
+    ) -> float | list[float] | Scores:
+        """Keras's `evaluate`, on texts and in float32: the loss, the compiled metrics, and then the task's own."""
+        if not self.compiled:
+            self.compile()
+        options = {"verbose": verbose, "steps": steps, "callbacks": callbacks, "return_dict": return_dict}
+        if from_fit:  # Keras's `fit` asks for the batches that it already holds.
+            return keras.Model.evaluate(self, x, **options, **from_fit)
+        data = self.predictor.labelled(x, y, sample_weight)
+        batches = for_step(self, self.token_batches(data, batch_size or Recipe.batch_size, None))
+        results = keras.Model.evaluate(self, batches, **options)
+        if not self.evaluates_answers or steps:
+            return results
+        scores = self.predictor.report_on(data.in_memory()).metrics
+        scores = {name: scores[name] for name in self.task.metrics}
+        return results | scores if return_dict else [*keras.tree.flatten(results), *scores.values()]
+
+    def step_loss(self) -> CompiledLoss:
+        return CompiledLoss(self)
+
+    def named_weights(self) -> Weights:
+        named = encoder_weights(self.encoder) | self.head.named_weights()
+        for name, layer in block_layers(self.encoder).items():
+            if adapter := getattr(layer, "adapter", None):
+                named |= {f"{name}.lora.{weight.name}": weight for weight in adapter.weights}
+        known = set(map(id, named.values()))
+        return named | {weight.name: weight for weight in self.weights if id(weight) not in known}
+
+    def loaded_weights(self) -> Weights:
+        return super().loaded_weights() | (self._trained_head() if self._has_stored_head else {})
+
+    # Saving.
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read. Adapters are merged."""
+        encoder = self.merged_copy().encoder if self.encoder.lora_rank else self.encoder
+        tensors = stored_tensors(encoder_weights(encoder), encoder.config)
+        write_folder(folder, tensors | self.stored_head(), self.tokenizer, self.descriptions(), self.settings())
+
+    def save_adapter(self, folder: str | Path) -> None:
+        """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""
+        tensors, config, fingerprint = describe_adapter(self.encoder, self.encoder.origin, self.stored_head())
+        descriptions = self.descriptions() | {ADAPTER_CONFIG: config}
+        write_folder(folder, tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint})
+
+    def save(self, filepath: str | Path, overwrite: bool = True, zipped: bool | None = None, **options: object) -> None:
+        """Keras's `save`. A `.keras` file is written aside, so a save that fails leaves the old one whole."""
+        if overwrite and str(filepath).endswith(".keras") and zipped is not False:
+            with storage.writing(filepath) as aside:
+                return super().save(aside, **options)
+        return super().save(filepath, overwrite, zipped, **options)
+
+    def export(
+        self,
+        base_path: str | Path,
+        precision: str = "float32",
+        x: "Inputs | None" = None,
+        y: Labels | None = None,
+        max_loss: float = 0.01,
+        format: str = "saved_model",
+    ) -> Path | str:
+        """Write a checked export of a copy of the model, and return its folder; a URL as a string.
+
+        Args:
+            base_path: A SavedModel becomes the next version in it, as in `base_path/1`. For TFLite it is the folder.
+            precision: "float32", "int8", and "bfloat16" for a SavedModel or "float16" for TFLite.
+            x: For a lower precision, the inputs on which it is calibrated and compared with float32.
+            y: Their labels. Without them, the export is compared with float32's own answers.
+            max_loss: An export that scores this much below float32 is refused.
+            format: "saved_model" or "tflite".
+        """
+        exporting = importlib.import_module("bert_tf.export")
+        folder = exporting.export(self.merged_copy(), storage.join(base_path), precision, x, y, max_loss, format)
+        return folder if storage.is_remote(folder) else Path(folder)
+
+    def merged_copy(self) -> Self:
+        """A model with the same answers and weights of its own, into which any adapters are merged."""
+        source, state = self.encoder, random.getstate()
+        copy = self.like(type(source)(source.config, pooler=source.pooler is not None, randomize=False))
+        random.setstate(state)  # New layers draw seeds from it, and so does the next `fit`.
+        own = self.named_weights()
+        for name, weight in copy.named_weights().items():
+            weight.assign(own[name])
+        for layer, adapted in zip(copy.encoder.dense_layers(), source.dense_layers(), strict=True):
+            if adapted.adapter is not None:
+                layer.kernel.assign_add(adapted.adapter.update())
+        return copy
+
+    def get_config(self) -> Settings:
+        parts = {"encoder": keras.saving.serialize_keras_object(self.encoder), "tokenizer": self.tokenizer.get_config()}
+        return {"name": self.name, **parts, **self.task.own_settings(self.settings())}
+
+    @classmethod
+    def from_config(cls, config: Settings) -> Self:
+        encoder = keras.saving.deserialize_keras_object(config["encoder"])
+        task: Any = cls.task_type(**cls.task_type.own_settings(config))
+        return cls(encoder, Tokenizer.from_config(config["tokenizer"]), task, name=config["name"])
+
+    def compile_from_config(self, config: Settings) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None:
+            self.optimizer.build(self.trainable_weights)
+
+    @property
+    def _takes_either(self) -> bool:
+        return getattr(self.task, "pairs", False) is None
+
+    def _trained_head(self) -> Weights:
+        return self.head.named_weights() | layer_weights(POOLER, self.encoder.pooler if self.uses_pooler else None)
+
+
+def input_specs(request: Arrays) -> dict[str, tf.TensorSpec]:
+    """No axis has a fixed size, so one trace serves all requests."""
+    return {
+        name: tf.TensorSpec([None] * values.ndim, tf.as_dtype(values.dtype), name) for name, values in request.items()
+    }
+
+
+def trace(function: Callable[..., Answers], specs: dict[str, tf.TensorSpec]) -> tf.types.experimental.ConcreteFunction:
+    return tf.function(lambda **inputs: function(**inputs), autograph=False).get_concrete_function(**specs)

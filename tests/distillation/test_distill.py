@@ -1,0 +1,127 @@
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+
+import bert_tf
+from bert_tf.distillation import student_for
+from bert_tf.distillation.loss import DistillationLoss, LossWeights
+from bert_tf.modeling.layers import Dropout
+from bert_tf.schema import TASKS
+from bert_tf.tokenization.vocabulary import TokenizerConfig
+from tests.resources import SAMPLE, TEXTS, assert_same, bert_tf_command, weights_of
+
+SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
+TAGS = [["B-PER", "O", "O", "B-LOC"], ["O", "O"], ["B-PER", "I-PER", "O", "B-PER"], ["O", "O", "B-LOC"]]
+QUICK = {"precision": "float32", "verbose": 0, "seed": 0}
+# Settings, inputs, labels, and the output that must carry over.
+CASES = {
+    "multi_label": ({"labels": ["who", "where"]}, SHORT, [["who", "where"], [], ["who"], ["where"]], "count"),
+    "regress": ({}, SHORT, [250.0, 90.0, 400.0, 120.0], "score"),
+    "tag": ({"labels": ["O", "B-PER", "I-PER", "B-LOC"]}, [text.split() for text in SHORT], TAGS, "tags"),
+    "qa": ({}, [("Who?", text) for text in SHORT], ["Ada", "It", "Bob Smith", "Nothing"], "answer"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_new_student_learns_each_task_from_labelled_and_unlabelled_rows(small, name):
+    settings, x, y, output = CASES[name]
+    teacher, student = (
+        small(TASKS[name].model_type(), 2, 0.0, **settings),
+        small(TASKS[name].model_type(), 1, 0.0, **settings),
+    )
+    teacher.fit(x, y, epochs=60, learning_rate=1e-2, **QUICK)
+    before = weights_of(teacher)
+    bert_tf.distill(teacher, student, x[:2], y[:2], x[2:], epochs=80, learning_rate=1e-2, **QUICK)
+    np.testing.assert_array_equal(weights_of(teacher), before)
+    found, expected = student.predict(x)[output], teacher.predict(x)[output]
+    assert found == pytest.approx(expected, rel=0.1) if name == "regress" else found.tolist() == expected.tolist()
+
+
+def loss_of(teacher, student, weights, sample, batch):
+    student.compile()
+    loss = DistillationLoss(teacher, student, weights)
+    loss.prepare(None, student.task.labelled(*sample), 120, 0, 1)
+    return float(loss.share(batch, None, loss.totals(batch), Dropout())[0])
+
+
+def test_the_loss_is_hintons(trained, sample, small):
+    student = small(bert_tf.TextClassifier, labels=trained.labels)
+    features, targets = trained.tokenizer(sample[0][::20]), tf.constant([0, 1, 2, 3, 0, 1])
+    weights = LossWeights(temperature=3, teacher_weight=0.75, hidden_weight=0)
+    loss = loss_of(trained, student, weights, sample, (features, targets))
+
+    own, taught = (torch.tensor(model(features).numpy()) for model in (student, trained))
+    soft = torch.nn.functional.kl_div((own / 3).log_softmax(1), (taught / 3).softmax(1), reduction="batchmean")
+    hard = torch.nn.functional.cross_entropy(own, torch.tensor(targets.numpy()).long())
+    assert float(loss) == pytest.approx(float(0.75 * 9 * soft + 0.25 * hard), rel=1e-4)
+
+
+def test_hidden_states_add_nothing_to_the_loss_of_a_copy_of_the_teacher_but_do_to_anothers(trained, sample):
+    def hidden_loss(blocks):
+        student = student_for(trained, blocks)
+        batch = next(iter(student.token_batches(student.task.labelled(*sample), 120, None)))
+        both = [LossWeights(teacher_weight=1, hidden_weight=weight) for weight in (1, 0)]
+        return np.subtract(*(loss_of(trained, student, weights, sample, batch) for weights in both))
+
+    assert hidden_loss([1, 2]) == pytest.approx(0, abs=1e-3)
+    assert hidden_loss([2, 1]) > 0.05
+
+
+def test_micro_batches_give_the_update_of_the_whole_batch(small):
+    settings, x, y, _ = CASES["tag"]
+    teacher, found = small(bert_tf.TokenTagger, 2, 0.0, **settings), []
+    for parts in (1, 3):
+        student = bert_tf.distill(teacher, [2], x, y, epochs=2, learning_rate=1e-3, accumulation_steps=parts, **QUICK)
+        found.append(weights_of(student))
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
+def test_a_teacher_that_is_asked_once_teaches_as_one_that_is_asked_at_each_step(small, monkeypatch, caplog):
+    # The same words on either side of the cut between a pair's texts, a row that comes twice, and several lengths.
+    x = [("a b", "c"), ("a", "b c"), ("a b", "c"), *((text, "why") for text in SHORT)]
+    teacher, found = small(bert_tf.TextClassifier, 2, 0.0, labels=["no", "yes"]), {}
+    caplog.set_level("INFO", "bert_tf")
+    for limit in (2**20, 0):
+        monkeypatch.setattr("bert_tf.distillation.loss.MAX_CACHE_BYTES", limit)
+        caplog.clear()
+        student = bert_tf.distill(teacher, [2], x, [0, 1, 0, 1, 1, 0, 0], epochs=3, batch_size=4, **QUICK)
+        found["once, for all epochs" in caplog.text] = student.history.history["loss"]
+    assert found[True] == pytest.approx(found[False], rel=1e-3)
+
+
+def test_a_student_of_the_teachers_blocks_starts_as_their_copy(trained):
+    assert_same(student_for(trained, "2").predict(TEXTS), trained.predict(TEXTS))
+    for source, index in ((1, 0), ("2,", 1)):
+        [block] = student_for(trained, source).encoder.blocks
+        np.testing.assert_array_equal(block.expand.kernel, trained.encoder.blocks[index].expand.kernel)
+
+
+def test_an_unfit_student_or_teacher_is_refused(trained, small):
+    cased = bert_tf.Tokenizer(trained.tokenizer.vocabulary, TokenizerConfig(do_lower_case=False))
+    other = bert_tf.TextClassifier(small(bert_tf.TextClassifier, labels=trained.labels).encoder, cased, trained.task)
+    for student, message in (
+        (3, "from 1 to 2"),
+        ([0], "numbered from 1"),
+        (trained, "another model"),
+        (other, "same tokens"),
+    ):
+        with pytest.raises(bert_tf.InputError, match=message):
+            bert_tf.distill(trained, student, TEXTS)
+    with pytest.raises(bert_tf.InputError, match="must be fine-tuned for one of"):
+        bert_tf.distill(small(bert_tf.TextEmbedder), 1, TEXTS)
+
+
+def test_the_command_writes_a_model_folder_and_compares_the_two(trained, trained_folder, sample, tmp_path):
+    (unlabelled := tmp_path / "more.txt").write_text("\n".join(text.upper() for text in sample[0][:40]))
+    flags = ["--student=1", "--train", SAMPLE, "--dev", SAMPLE, "--unlabelled", unlabelled, "--learning_rate=1e-3"]
+    flags.append("--text_column=text")
+    done = bert_tf_command("distill", "--teacher", trained_folder, *flags, "--out", tmp_path / "student")
+    printed, student = json.loads(done.stdout), bert_tf.load(tmp_path / "student")
+    assert printed["steps"] == 6 * (120 + 40) // 32
+    assert printed["accuracy"] == printed["student"]["accuracy"] == student.score(*sample)["accuracy"] > 0.9
+    assert printed["teacher"]["parameters"] == trained.count_params() > printed["student"]["parameters"]
+    assert done.stderr.count("120 examples with 4 labels") == 2  # Once for --train and once for --dev.
+    assert "examples_per_second" in done.stderr and len(student.encoder.blocks) == 1
