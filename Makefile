@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark benchmark-fitting benchmark-tasks benchmark-pretraining benchmark-serving benchmark-limits benchmark-reading benchmark-stock benchmark-lite benchmark-students soak accuracy accuracy-precisions
+.PHONY: install demo test lint benchmark
 
 install: .venv/installed
 
@@ -15,45 +15,12 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy bert_tf export serving
+	# import-linter sees export/ and serving/ only where they are installed, inside bert_tf/.
+	rm -rf build/layers && mkdir -p build/layers && cp -r bert_tf build/layers && cp -r export serving build/layers/bert_tf
+	cd build/layers && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
-benchmark: .venv/installed .venv-peers/installed
+benchmark: .venv/dev-installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
-
-benchmark-fitting: .venv/installed .venv-peers/installed
-	$(BIN)/python benchmarks/fitting.py $(ARGS)
-
-benchmark-tasks: .venv/installed .venv-peers/installed
-	$(BIN)/python benchmarks/tasks.py $(ARGS)
-
-benchmark-pretraining: .venv/installed .venv-peers/installed
-	$(BIN)/python benchmarks/pretraining.py $(ARGS)
-
-benchmark-serving: .venv/installed
-	$(BIN)/python benchmarks/serving.py $(ARGS)
-
-benchmark-limits: .venv/installed
-	$(BIN)/python benchmarks/limits.py $(ARGS)
-
-benchmark-reading: .venv/dev-installed
-	$(BIN)/python benchmarks/reading.py $(ARGS)
-
-benchmark-stock: .venv/installed
-	$(BIN)/python benchmarks/stock.py $(ARGS)
-
-benchmark-lite: .venv/installed .venv-peers/installed
-	$(BIN)/python benchmarks/lite.py $(ARGS)
-
-benchmark-students: .venv/installed .venv-peers/installed
-	$(BIN)/python benchmarks/students.py $(ARGS)
-
-soak: .venv/installed
-	$(BIN)/python benchmarks/soak.py $(ARGS)
-
-accuracy: .venv/installed
-	$(BIN)/python benchmarks/accuracy.py $(ARGS)
-
-accuracy-precisions: .venv/installed
-	$(BIN)/python benchmarks/precisions.py $(ARGS)
 
 # $(call environment,FOLDER,REQUIREMENTS)
 environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)

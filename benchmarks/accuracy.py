@@ -1,4 +1,4 @@
-"""`make accuracy`: runs the commands behind docs/accuracy.md. A run whose result is in --models is not repeated."""
+"""Runs the commands behind docs/accuracy.md. A run whose result is in --models is not repeated."""
 
 import itertools
 import json
@@ -13,12 +13,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import texts
-from absl import app, flags
-from places import DATA, MODELS, ROOT
+from absl import flags
+from harness import (
+    DATA,
+    MODELS,
+    ROOT,
+)
 
+from bert_tf.readers.entities import find_entities
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
-from bert_tf.readers.tags import find_entities
 
 BASE, CASED = "--model google-bert/bert-base-uncased", "--model google-bert/bert-base-cased"
 TINY = "--model google/bert_uncased_L-2_H-128_A-2 --config small_model"
@@ -147,14 +151,10 @@ def run(name: str, data: Path, folder: Path) -> dict:
     return json.loads(output) | {"minutes": round((time.monotonic() - start) / 60, 1)}
 
 
-def main(_: list[str]) -> None:
+def main() -> None:
     folder = Path(MODELS.value).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     for name in _RUNS.value:
         if not (result := folder / f"{name}.json").is_file():
             result.write_text(json.dumps(run(name, Path(DATA.value), folder)))
         print(name, result.read_text(), flush=True)
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -1,4 +1,4 @@
-"""`make benchmark-limits`: the worst requests within the server's limits and just past them, for each task.
+"""The worst requests within the server's limits and just past them, for each task.
 
 It prints the server's peak memory during each, and the slowest of the status calls that were made meanwhile.
 """
@@ -18,13 +18,12 @@ from typing import Any, NamedTuple
 import grpc
 import numpy as np
 import orjson
-from absl import app, flags
+from absl import flags
 from bert_tf.serving.limits import MAX_REQUEST_BYTES, MAX_ROWS, MAX_TEXT_BYTES, REQUEST_VALUES
 from servers import PATH, Server
 from tensorflow_serving.apis import predict_pb2
 
-from bert_tf.cli.startup import start_quietly
-from bert_tf.tokenization.limits import CHOICES, MAX_READ_BYTES, REPLY_VALUES, TOKENS
+from bert_tf.schema.limits import CHOICES, MAX_READ_BYTES, REPLY_VALUES, TOKENS
 
 MODEL, SIZE, MAX_LENGTH = "google/bert_uncased_L-2_H-128_A-2", 128, 512
 MOST_MEGABYTES, MOST_STATUS_SECONDS, KILLED_AT_MEGABYTES = 2500, 1, 6000
@@ -183,10 +182,10 @@ def watch(server: Server, is_done: Callable[[], bool]) -> tuple[int, float]:
 
 
 def exported(folder: Path, form: str, task: str) -> Path:
-    from bert_tf.tasks.loading import TASKS
+    from bert_tf.schema import TASKS
 
     if not (base_path := folder / form / task).exists():
-        model = TASKS[task].from_pretrained(MODEL, max_length=MAX_LENGTH, **SETTINGS[task])
+        model = TASKS[task].model_type().from_pretrained(MODEL, max_length=MAX_LENGTH, **SETTINGS[task])
         model.export(base_path / "1" if form == "tflite" else base_path, format=form)
     return base_path
 
@@ -211,8 +210,7 @@ def measure(base_path: Path, task: str, pool: ProcessPoolExecutor) -> Iterator[b
             )
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
+def main() -> None:
     with (
         tempfile.TemporaryDirectory() as temporary,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
@@ -223,7 +221,3 @@ def main(_: list[str]) -> None:
             if any(_ONLY.value in case.description for case in cases(task)):
                 outcomes += measure(exported(folder, form, task), task, pool)
     sys.exit(not all(outcomes))
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -11,10 +11,10 @@ import bert_tf  # isort: skip  (before TensorFlow, as in the README)
 
 import keras
 import tensorflow as tf
+from contender import Job, Predictor, training_result
 from servers import Server
-from timing import Job, Predictor, training_result
 
-from bert_tf.training.precision import training_policy
+from bert_tf.training.strategies import training_policy
 
 
 class Rest(Predictor):

@@ -15,7 +15,7 @@ import numpy as np
 import safetensors
 import torch
 import transformers
-from timing import Job, Predictor, training_result
+from contender import Job, Predictor, training_result
 
 Inputs = dict[str, np.ndarray]
 Logits = Callable[[Inputs], np.ndarray]

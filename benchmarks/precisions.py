@@ -1,14 +1,16 @@
-"""`make accuracy-precisions`: what each lower precision loses, with the models that `make accuracy` has trained."""
+"""What each lower precision loses, with the models that the `accuracy` benchmark has trained."""
 
 import random
 import tempfile
 from pathlib import Path
 
-from absl import app, flags
-from places import DATA, MODELS
+from absl import flags
+from harness import (
+    DATA,
+    MODELS,
+)
 
 import bert_tf
-from bert_tf.cli.startup import start_quietly
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 
@@ -31,8 +33,7 @@ def sample(model: object, file: str, labelled: bool, count: int) -> tuple[list, 
     return [example.texts for example in examples], [example.label for example in examples]
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
+def main() -> None:
     for name in _TASKS.value:
         calibrating, scoring, metric, count = TASKS[name]
         model = bert_tf.load(Path(MODELS.value) / name)
@@ -44,7 +45,3 @@ def main(_: list[str]) -> None:
                 folder = model.export(Path(temporary, "export"), precision, texts, max_loss=1, format=form)
                 size = sum(file.stat().st_size for file in folder.rglob("*")) / 1e6
                 print(f"  {kind}: {bert_tf.load(folder).score(*dev)[metric]:.4f}, {size:.0f} MB", flush=True)
-
-
-if __name__ == "__main__":
-    app.run(main)

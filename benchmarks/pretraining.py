@@ -1,9 +1,8 @@
-"""`make benchmark-pretraining`: the train step beside transformers, the input pipeline alone, and `prepare`."""
+"""The train step beside transformers, the input pipeline alone, and `prepare`."""
 
 import itertools
 import json
 import queue
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,13 +11,18 @@ import time
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
-from places import DATA, PEER_PYTHON
-from timing import Job, process_megabytes
-from worker import Worker
+from absl import flags
+from contender import Job, process_megabytes
+from harness import (
+    DATA,
+    alternate,
+    contenders,
+    print_table,
+    ratio_with_range,
+    rounds,
+)
 
 import bert_tf
-from bert_tf.cli.startup import start_quietly
 
 VOCABULARY = "google-bert/bert-base-uncased"
 # The tokens in a batch, and the steps in a round.
@@ -27,7 +31,6 @@ LENGTHS = (128, 512)
 
 _CORPUS = flags.DEFINE_string("corpus", "wikipedia-en", "A folder of text files, under --data.")
 _CASES = flags.DEFINE_list("cases", [*SIZES, "pipeline", "prepare"], "Which cases to run.")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds of the train step.")
 
 
 class Ours:
@@ -54,9 +57,8 @@ class Ours:
 
 
 def batches(corpus: Path, **settings: object):
-    from bert_tf.pretraining.batches import training_batches
+    from bert_tf.pretraining.batches import SplitCorpus, training_batches
     from bert_tf.pretraining.prepared import PreparedCorpus
-    from bert_tf.pretraining.stream import SplitCorpus
 
     prepared = PreparedCorpus(corpus)
     return training_batches(SplitCorpus(prepared), prepared.tokenizer, bert_tf.PretrainingRecipe(**settings), 0)
@@ -75,26 +77,18 @@ def unpacked(features: dict, targets: dict) -> list[dict]:
     ]
 
 
-def time_step(folder: Path, tokenizer: object, size: str, length: int) -> str:
+def time_step(folder: Path, tokenizer: object, size: str, length: int) -> list[object]:
     tokens, steps = SIZES[size]
     recipe = {"batch_size": tokens // length, "short_length": length, "max_length": length, "max_steps": 10**6}
     bert_tf.Pretrainer.from_scratch(tokenizer, size=size).save_pretrained(folder / "model")
     (folder / "recipe.json").write_text(json.dumps(recipe | {"seed": 0, "xla": size == "mini"}))
     stream = (unpacked(*batch) for batch in batches(folder.parent / "corpus", **recipe).as_numpy_iterator())
-    speeds: dict[Worker, list[float]] = {}
-    with (
-        Worker(sys.executable, "pretraining", "Ours", folder) as ours,
-        Worker(PEER_PYTHON.value, "peers", "Pretraining", folder) as peer,
-    ):
-        for number in range(_ROUNDS.value + 1):  # The first holds tracing and allocation.
-            job = {"steps": list(itertools.islice(stream, steps if number else 2))}
-            real = sum(len(example["input_ids"]) for step in job["steps"] for example in step)
-            for worker in (ours, peer)[:: -1 if number % 2 else 1]:
-                speeds.setdefault(worker, []).append(real / worker.run(job)["seconds"])
-    own, theirs = speeds[ours][1:], speeds[peer][1:]
-    ratios = np.divide(own, theirs)
-    spread = f"{np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    return f"| {size} | {length} | {statistics.median(own):,.0f} | {statistics.median(theirs):,.0f} | {spread} |"
+    jobs = [{"steps": list(itertools.islice(stream, steps if number else 2))} for number in range(rounds() + 1)]
+    with contenders(folder, "pretraining.Ours", ["peers.Pretraining"]) as workers:
+        both = [results[1:] for results in alternate(workers, jobs).values()]  # The first holds tracing.
+    real = [sum(len(example["input_ids"]) for step in job["steps"] for example in step) for job in jobs[1:]]
+    speeds = (np.median(np.divide(real, [each["seconds"] for each in results])) for results in both)
+    return [size, length, *(f"{typical:,.0f}" for typical in speeds), ratio_with_range(*both)]
 
 
 def time_pipeline(corpus: Path, length: int) -> str:
@@ -123,8 +117,7 @@ def time_prepare(folder: Path, title: str, copies: int, one_line: bool = False) 
     return f"prepare, {title}, {megabytes:.0f} MB: {megabytes / seconds:.1f} MB/s, peak {peak} MB"
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder, tokenizer = Path(temporary), bert_tf.Tokenizer.from_pretrained(VOCABULARY)
         bert_tf.prepare(Path(DATA.value, _CORPUS.value), folder / "corpus", tokenizer)
@@ -133,10 +126,6 @@ def main(_: list[str]) -> None:
                 print(time_prepare(folder, *case), flush=True)
         for length in LENGTHS if "pipeline" in _CASES.value else ():
             print(time_pipeline(folder / "corpus", length), flush=True)
-        print("| Size | Length | Our tokens/s | transformers | Ratio: median (range) |\n" + "| --- " * 5 + "|")
-        for size, length in itertools.product([size for size in SIZES if size in _CASES.value], LENGTHS):
-            print(time_step(folder / f"{size}-{length}", tokenizer, size, length), flush=True)
-
-
-if __name__ == "__main__":
-    app.run(main)
+        cases = itertools.product([size for size in SIZES if size in _CASES.value], LENGTHS)
+        rows = (time_step(folder / f"{size}-{length}", tokenizer, size, length) for size, length in cases)
+        print_table(["Size", "Length", "Our tokens a second", "transformers", "Ratio: median (range)"], rows)

@@ -1,5 +1,6 @@
 """Reads a million rows in each format, beside pandas, and prints the time and the peak memory."""
 
+import contextlib
 import csv
 import itertools
 import json
@@ -7,13 +8,19 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow.parquet
-from absl import app, flags
-from places import DATA
-from timing import Job
-from worker import Worker, alternate
+from absl import flags
+from contender import Job
+from harness import (
+    DATA,
+    Worker,
+    alternate,
+    print_table,
+    rounds,
+)
 
 from bert_tf.readers.layouts import DataFile
 from bert_tf.readers.sources import Source
@@ -21,7 +28,6 @@ from bert_tf.readers.sources import Source
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 _ROWS = flags.DEFINE_integer("rows", 1_000_000, "Rows in each large file. A small one has a tenth.")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds.")
 
 
 class Ours:
@@ -68,21 +74,21 @@ def write_files(folder: Path, count: int) -> list[Path]:
     return sorted(folder.glob(f"{count}.*"))
 
 
-def main(_: list[str]) -> None:
+def measure(folder: Path, count: int) -> Iterator[list[object]]:
+    for file in write_files(folder, count):
+        with contextlib.ExitStack() as stack:
+            workers = {
+                name: stack.enter_context(Worker(sys.executable, "reading", name, folder))
+                for name in ("Ours", "Pandas")
+            }
+            results = alternate(workers, [{"path": str(file)}] * rounds()).values()
+        if any(done[0]["examples"] != count for done in results):
+            sys.exit(f"{file.name} was not read whole")
+        seconds = (f"{statistics.median(each['seconds'] for each in done):.1f}" for done in results)
+        yield [file.suffix, f"{count:,}", *seconds, *(done[-1]["peak_megabytes"] for done in results)]
+
+
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        for count in (_ROWS.value // 10, _ROWS.value):
-            for file in write_files(folder, count):
-                with (
-                    Worker(sys.executable, "reading", "Ours", folder) as ours,
-                    Worker(sys.executable, "reading", "Pandas", folder) as peer,
-                ):
-                    results = alternate({"ours": ours, "pandas": peer}, [{"path": str(file)}] * _ROUNDS.value)
-                for name, rounds in results.items():
-                    assert rounds[0]["examples"] == count
-                    seconds = statistics.median(each["seconds"] for each in rounds)
-                    print(f"{file.name}, {name}: {seconds:.2f} s, {rounds[-1]['peak_megabytes']} MB", flush=True)
-
-
-if __name__ == "__main__":
-    app.run(main)
+        rows = (row for count in (_ROWS.value // 10, _ROWS.value) for row in measure(Path(temporary), count))
+        print_table(["Format", "Rows", "Our seconds", "pandas' seconds", "Our peak MB", "pandas' peak MB"], rows)

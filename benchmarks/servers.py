@@ -15,7 +15,7 @@ from typing import Self
 import aiohttp
 import grpc
 import orjson
-from timing import process_megabytes
+from contender import process_megabytes
 
 PATH = "/v1/models/default"
 

@@ -1,4 +1,4 @@
-"""`make benchmark-serving`: what the server adds to a request, its throughput, and ten times its capacity."""
+"""What the server adds to a request, its throughput, and ten times its capacity."""
 
 import asyncio
 import collections
@@ -14,12 +14,14 @@ from pathlib import Path
 import grpc
 import numpy as np
 import orjson
-from absl import app, flags
-from places import DATA
+from absl import flags
+from harness import (
+    DATA,
+    rounds,
+)
 from servers import PATH, Callers, RefusedError, Server, grpc_stub
 
 import bert_tf
-from bert_tf.cli.startup import start_quietly
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 
@@ -27,7 +29,6 @@ MODELS = {"tiny": "google/bert_uncased_L-2_H-128_A-2", "base": "google-bert/bert
 CLIENTS, ROUND_SENTENCES, OVERLOAD_SECONDS = 32, 320, 20
 
 _CASES = flags.DEFINE_list("cases", ["overhead", "throughput", "overload"], "Which cases to run.")
-_ROUNDS = flags.DEFINE_integer("rounds", 5, "Rounds of the throughput.")
 _FORMAT = flags.DEFINE_enum("format", "saved_model", ["saved_model", "tflite"], "The kind of export.")
 
 Caller = Callable[[list[str]], Awaitable[object]]
@@ -61,8 +62,8 @@ async def overhead(server: Server, in_process: Caller, sentences: list[str]) -> 
         for name, call in {"in process": in_process, "REST": rest, "gRPC": rpc}.items():
             times[name].append([await timed(call, [text]) for text in sentences[start : start + 50] * 2][-50:])
     own = np.concatenate(times.pop("in process"))
-    for name, rounds in times.items():
-        print(f"{name} and its client add {np.median(np.concatenate(rounds) - own):.2f} ms to {np.median(own):.2f} ms")
+    for name, repeats in times.items():
+        print(f"{name} and its client add {np.median(np.concatenate(repeats) - own):.2f} ms to {np.median(own):.2f} ms")
 
 
 async def first_request(callers: Callers, sentences: list[str]) -> None:
@@ -82,7 +83,7 @@ async def throughput(ways: dict[str, Caller], sentences: list[str]) -> float:
             latencies[name].append(await timed(ways[name], [text]))
 
     stream = itertools.cycle(sentences)
-    for number in range(_ROUNDS.value):
+    for number in range(rounds(5)):
         texts = list(itertools.islice(stream, ROUND_SENTENCES))
         for name in list(ways)[:: -1 if number % 2 else 1]:
             start, shared = time.perf_counter(), iter(texts)
@@ -148,15 +149,10 @@ async def measure(size: str, folder: Path, sentences: list[str]) -> None:
                 await overload(server, callers, sentences, capacity)
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
+def main() -> None:
     sentences = [
         example.texts[0] for example in read_examples("classify", Source(Path(DATA.value, "glue/SST-2/dev.tsv")))
     ]
     with tempfile.TemporaryDirectory() as temporary:
         for size in sorted({"tiny" if case == "overhead" else "base" for case in _CASES.value}, reverse=True):
             asyncio.run(measure(size, Path(temporary), sentences))
-
-
-if __name__ == "__main__":
-    app.run(main)

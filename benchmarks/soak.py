@@ -1,4 +1,4 @@
-"""`make soak`: 64 clients on both protocols, with malformed requests, disconnections and three version swaps.
+"""64 clients on both protocols, with malformed requests, disconnections and three version swaps.
 
 Each version has a head of its own, and each answer is compared with that version's, computed in this process.
 """
@@ -13,11 +13,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
+from absl import flags
 from servers import PATH, Callers, RefusedError, Server
 
 import bert_tf
-from bert_tf.cli.startup import start_quietly
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 
@@ -110,15 +109,10 @@ class Soak:
                 print(f"Version {version}, MB: {sizes}", flush=True)
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         soak = Soak(Path(temporary))
         with Server(soak.folder / "live") as server:
             asyncio.run(soak.run(server))
     print("\n".join(f"{count:8} {outcome}" for outcome, count in sorted(soak.counts.items())))
     sys.exit(soak.oldest != VERSIONS or any(outcome.startswith("FAULT") for outcome in soak.counts))
-
-
-if __name__ == "__main__":
-    app.run(main)

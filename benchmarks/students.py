@@ -1,4 +1,4 @@
-"""`make benchmark-students`: the students of `make accuracy` over REST, beside the peers on their teachers."""
+"""The students of the `accuracy` benchmark over REST, beside the peers on their teachers."""
 
 import contextlib
 import json
@@ -8,18 +8,27 @@ import tempfile
 from pathlib import Path
 
 import texts
-from absl import app, flags
-from cases import Case, accuracy, median_ratio, speed
-from places import DATA, MODELS, PEER_PYTHON
+from absl import flags
+from harness import (
+    DATA,
+    MODELS,
+    Case,
+    Worker,
+    accuracy,
+    alternate,
+    median_ratio,
+    peer_python,
+    print_table,
+    rounds,
+    speed,
+)
 from plots import plot_students
-from worker import Worker, alternate
 
 import bert_tf
-from bert_tf.cli.startup import start_quietly
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 
-ROWS, ROUNDS = 32, 5
+ROWS = 32
 # A teacher's run in accuracy.py, the file that calibrates, and the file that is timed and scored.
 TASKS = {
     "SST-2": ("sst2", "glue/SST-2/train.tsv", "glue/SST-2/dev.tsv"),
@@ -31,7 +40,7 @@ OURS = {
     "Student": ("_student", ("float32", "bfloat16", "tflite:int8")),
     "Without a teacher": ("_alone", ("tflite:int8",)),
 }
-# The fastest in `make benchmark`.
+# The fastest in the `classification` benchmark.
 PEERS = {"float32": ("CTranslate2",), "bfloat16": ("OpenVino",), "int8": ("OpenVino", "OnnxRuntime", "CTranslate2")}
 BY_PEERS = "Teacher, by a peer"
 
@@ -56,7 +65,7 @@ def start(teacher: Path, calibration: list[str], temporary: Path, stack: context
         (folder / "calibration.json").write_text(json.dumps(calibration))
         (folder / "model").symlink_to(teacher.resolve())
         for name in names:
-            worker = Worker(PEER_PYTHON.value, "peers", name, folder)
+            worker = Worker(peer_python(), "peers", name, folder)
             workers[BY_PEERS, f"{name} {precision}"] = stack.enter_context(worker)
     return workers
 
@@ -67,31 +76,29 @@ def measure(run: str, calibrating: str, scoring: str) -> dict[Key, tuple[float, 
     examples = list(read_examples("classify", Source(Path(DATA.value, scoring))))
     names = json.loads((teacher / "bert_tf.json").read_text())["labels"]
     batches = [[each.texts[0] for each in examples[first : first + ROWS]] for first in range(0, len(examples), ROWS)]
-    parts = [batches[len(batches) * n // ROUNDS : len(batches) * (n + 1) // ROUNDS] for n in range(ROUNDS)]
+    count = rounds(5)
+    parts = [batches[len(batches) * n // count : len(batches) * (n + 1) // count] for n in range(count)]
     with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         workers = start(teacher, calibration, Path(temporary), stack)
         trial = Case("Trial", ROWS, 4).job(texts.column(Path(DATA.value, calibrating))[::50], 0, trial=True)
         for worker in workers.values():
-            worker.run(trial)
+            worker(trial)
         results = alternate(workers, [{"batches": part, "may_sort": False, "trial": False} for part in parts])
 
     labels = [names.index(example.label) for example in examples]
-    points = {key: (statistics.median(map(speed, rounds)), accuracy(rounds, labels)) for key, rounds in results.items()}
+    points = {key: (statistics.median(map(speed, done)), accuracy(done, labels)) for key, done in results.items()}
+    rows = []
     for key, (typical, score) in points.items():
-        ratio = min(median_ratio(results[key], rounds) for (model, _), rounds in results.items() if model == BY_PEERS)
-        print(f"  {', '.join(key)}: {score:.4f}, {typical:.0f} a second, {ratio:.2f} times the fastest peer")
+        ratio = min(median_ratio(results[key], done) for (model, _), done in results.items() if model == BY_PEERS)
+        rows.append([*key, f"{score:.4f}", f"{typical:.0f}", f"{ratio:.2f}"])
+    print_table(["Model", "Runtime", "Accuracy", "Texts a second", "Ratio to the fastest peer"], rows)
     return points
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
+def main() -> None:
     points = {}
     for title in _TASKS.value:
         print(title, flush=True)
         points[title] = measure(*TASKS[title])
     if _PLOT.value:
         plot_students(points, Path(_PLOT.value))
-
-
-if __name__ == "__main__":
-    app.run(main)

@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 import torch
 import transformers
-from timing import Predictor
+from contender import Predictor
 
 HEADS = {
     "tag": "ForTokenClassification",

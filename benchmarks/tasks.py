@@ -1,24 +1,33 @@
-"""`make benchmark-tasks`: times each task beside transformers, in Python and as a command, on short and long inputs."""
+"""Times each task beside transformers, in Python and as a command, on short and long inputs."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
-from places import DATA, PEER_PYTHON, ROOT
-from timing import Predictor
-from worker import Worker
+from absl import flags
+from contender import Predictor
+from harness import (
+    DATA,
+    ROOT,
+    Worker,
+    alternate,
+    contenders,
+    median_ratio,
+    peer_python,
+    print_table,
+    ratio_with_range,
+    rounds,
+    timed,
+)
 
 import bert_tf
-from bert_tf.cli.commands import TASK_NAMES
-from bert_tf.cli.startup import start_quietly
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
+from bert_tf.schema import TASKS
 
 # A file, and the texts in a round: about 2,000 tokens of them.
 INPUTS = {"short": ("sms_spam/spam.csv", 72), "long": ("imdb/imdb_small.csv", 8)}
@@ -30,9 +39,8 @@ COMPARED = {
 }
 
 _MODEL = flags.DEFINE_string("model", "distilbert/distilbert-base-uncased", "The encoder under every head.")
-_TASKS = flags.DEFINE_list("tasks", list(TASK_NAMES), "Which tasks to time.")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed rounds in Python.")
-_COMMAND_ROUNDS = flags.DEFINE_integer("command_rounds", 1, "Timed rounds of the commands, on all of those rows.")
+_COMMAND_ROUNDS = flags.DEFINE_integer("command_rounds", 1, "Timed rounds of the commands.", lower_bound=1)
+_TASKS = flags.DEFINE_list("tasks", list(TASKS), "Which tasks to time.")
 
 
 class Ours(Predictor):
@@ -50,59 +58,40 @@ def rows_for(task: str, texts: list[str]) -> list[dict]:
     return [{"text": "It [MASK] " * (task == "fill_mask") + text} for text in texts]
 
 
-def in_python(task: str, batches: list[list[dict]], workers: list[Worker]) -> tuple[list[float], str]:
-    """The peer's time over ours in each round, and the batch size that it did best with."""
-    ratios = []
-    for number, batch in enumerate(batches):
-        job = {"batches": [batch], "trial": number == 0}
-        results = {worker: worker.run(job) for worker in workers[:: -1 if number % 2 else 1]}
-        ours, theirs = map(results.get, workers)
-        if number:
-            if task in COMPARED and not np.allclose(ours["values"], theirs["values"], atol=1e-4):
-                sys.exit(f"{task}: the answers differ, so the times cannot be compared")
-            ratios.append(theirs["seconds"] / ours["seconds"])
-    return ratios, theirs["variant"]
+def in_python(task: str, batches: list[list[dict]], workers: dict[str, Worker]) -> tuple[str, str]:
+    """Our ratio, and the batch size that the peer did best with. The first batch is the trial."""
+    jobs = [{"batches": [batch], "trial": number == 0} for number, batch in enumerate(batches)]
+    ours, theirs = (results[1:] for results in alternate(workers, jobs).values())
+    for own, other in zip(ours, theirs, strict=True):
+        if task in COMPARED and not np.allclose(own["values"], other["values"], atol=1e-4):
+            sys.exit(f"{task}: the answers differ, so the times cannot be compared")
+    return ratio_with_range(ours, theirs), theirs[-1]["variant"]
 
 
-def as_commands(folder: Path, rows: list[dict], batch_size: str) -> list[float]:
+def as_commands(folder: Path, rows: list[dict], batch_size: str) -> str:
     (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     ours = (Path(sys.executable).with_name("bert-tf"), "predict", "--model", folder, "--data", file)
-    theirs = (PEER_PYTHON.value, ROOT / "benchmarks/task_peer.py", folder, file, batch_size)
-    ratios = []
-    for number in range(_COMMAND_ROUNDS.value):
-        seconds = {}
-        for command in (ours, theirs)[:: -1 if number % 2 else 1]:
-            start = time.perf_counter()
-            subprocess.run(command, check=True, capture_output=True)
-            seconds[command] = time.perf_counter() - start
-        ratios.append(seconds[theirs] / seconds[ours])
-    return ratios
+    theirs = (peer_python(), ROOT / "benchmarks/task_peer.py", folder, file, batch_size)
+    commands = {
+        command: timed(lambda _, command=command: subprocess.run(command, check=True, capture_output=True))
+        for command in (ours, theirs)
+    }
+    return f"{median_ratio(*alternate(commands, [{}] * _COMMAND_ROUNDS.value).values()):.2f}"
 
 
-def main(_: list[str]) -> None:
-    start_quietly()
-    from bert_tf.tasks.loading import TASKS
-
-    print("| Task | Inputs | Our ratio in Python: median (range) | As a command |\n| --- | --- | --- | --- |")
-    for task in _TASKS.value:
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(temporary)
-            settings = {"max_length": 384 if task == "qa" else 512} | (
-                {"labels": LABELS[task]} if task in LABELS else {}
-            )
-            TASKS[task].from_pretrained(_MODEL.value, **settings).save_pretrained(folder)
-            with (
-                Worker(sys.executable, "tasks", "Ours", folder) as ours,
-                Worker(PEER_PYTHON.value, "task_peer", "Transformers", folder) as peer,
-            ):
-                for name, (file, size) in INPUTS.items():
-                    texts = [row.texts[0] for row in read_examples("classify", Source(Path(DATA.value) / file))]
-                    batches = [rows_for(task, texts[at * size : (at + 1) * size]) for at in range(_ROUNDS.value + 1)]
-                    ratios, batch_size = in_python(task, batches, [ours, peer])
-                    commands = as_commands(folder, [row for batch in batches for row in batch], batch_size)
-                    spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-                    print(f"| {task} | {name} | {spread} | {statistics.median(commands or [np.nan]):.2f} |", flush=True)
+def measure(task: str) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        settings = {"max_length": 384 if task == "qa" else 512} | ({"labels": LABELS[task]} if task in LABELS else {})
+        TASKS[task].model_type().from_pretrained(_MODEL.value, **settings).save_pretrained(folder)
+        with contenders(folder, "tasks.Ours", ["task_peer.Transformers"]) as workers:
+            for name, (file, size) in INPUTS.items():
+                texts = [row.texts[0] for row in read_examples("classify", Source(Path(DATA.value) / file))]
+                batches = [rows_for(task, texts[at * size : (at + 1) * size]) for at in range(rounds() + 1)]
+                ratio, batch_size = in_python(task, batches, workers)
+                yield [task, name, ratio, as_commands(folder, [row for batch in batches for row in batch], batch_size)]
 
 
-if __name__ == "__main__":
-    app.run(main)
+def main() -> None:
+    rows = (row for task in _TASKS.value for row in measure(task))
+    print_table(["Task", "Inputs", "Our ratio in Python: median (range)", "As a command"], rows)

@@ -1,6 +1,13 @@
-"""How every contender is timed. A job has `batches` of texts and, for training, `labels` in the same shape."""
+"""A contender's own process: it reads a job a line from stdin, times it, and writes the result as a line.
 
+A job has `batches` of texts and, for training, `labels` in the same shape. The peers' Python runs this too.
+"""
+
+import importlib
+import json
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -60,3 +67,19 @@ def process_megabytes(pid: int, field: str) -> int:
     """VmRSS is the memory now, and VmHWM its peak. `getrusage` would start a child's peak from its parent's."""
     found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) // 1024 if found else 0
+
+
+def main(module: str, name: str, folder: str) -> None:
+    # Libraries print to stdout, so the replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    contender = getattr(importlib.import_module(module), name)(Path(folder))
+    print(json.dumps({}), file=replies)
+    for line in sys.stdin:
+        result = contender.run(json.loads(line))
+        peak_megabytes = process_megabytes(os.getpid(), "VmHWM")
+        print(json.dumps({**result, "peak_megabytes": peak_megabytes}), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
