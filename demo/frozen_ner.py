@@ -9,10 +9,10 @@ import numpy as np
 from absl import app, flags
 
 import bert_tf
-from bert_tf.cli.startup import start_quietly
+from bert_tf.cli.main import start_tensorflow
+from bert_tf.readers.entities import find_entities
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
-from bert_tf.readers.tags import find_entities
 
 _TRAIN = flags.DEFINE_string("train", None, "A CoNLL file to train on.", required=True)
 _DEV = flags.DEFINE_string("dev", None, "A CoNLL file to score.", required=True)
@@ -23,7 +23,7 @@ BATCH_SIZE = 32
 
 
 def main(_: list[str]) -> None:
-    start_quietly()
+    start_tensorflow()
     import keras
 
     keras.utils.set_random_seed(0)

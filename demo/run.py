@@ -14,7 +14,7 @@ import grpc
 from absl import app, flags
 
 from bert_tf import InputError
-from bert_tf.cli.startup import start_quietly
+from bert_tf.cli.main import start_tensorflow
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 
@@ -45,7 +45,7 @@ def ask_rest(port: int, columns: dict[str, list[str]]) -> list[tuple[str, float]
 
 
 def ask_grpc(channel: grpc.Channel, columns: dict[str, list[str]]) -> list[tuple[str, float]]:
-    # These import TensorFlow, which has to wait for start_quietly().
+    # These import TensorFlow, which has to wait for start_tensorflow().
     from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
     request = predict_pb2.PredictRequest(model_spec={"name": "demo"})
@@ -78,7 +78,7 @@ def serve_and_ask(base_path: Path, rows: list[tuple[str, ...]]) -> None:
 
 
 def main(_: list[str]) -> None:
-    start_quietly()
+    start_tensorflow()
     train = _TRAIN.value or SAMPLE
     try:
         rows = [example.texts for example in read_examples("classify", Source(train))]

@@ -26,7 +26,7 @@ make() {
   case "$1" in
     install | test) set -- "$@" --dry-run ;;  # This very run is the test of these two.
     demo) set -- "$@" ARGS="--model $TINY" ;;
-    *) set -- "$1" "${2:-ARGS=} --only_check_args" ;;  # They take from minutes to hours.
+    *) set -- "$1" "$2 --only_check_args" ;;  # They take from minutes to hours.
   esac
   command make --file "$ROOT/Makefile" --old-file={.venv,.venv-peers,.venv-tf219}/installed \
     --old-file=.venv/dev-installed "$@"

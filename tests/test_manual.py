@@ -19,7 +19,11 @@ PAGES = {file.stem: file for file in (ROOT / "README.md", *sorted((ROOT / "docs"
 
 def examples(page, language, **replacements):
     code = "\n".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL))
-    for old, new in {UNCASED: TINY, f"--student {MINILM}": f"--student {TINY}", **replacements}.items():
+    for old, new in {
+        UNCASED: TINY,
+        **{f"{flag} {MINILM}": f"{flag} {TINY}" for flag in ("--student", "--model")},
+        **replacements,
+    }.items():
         code = code.replace(old, str(new))
     return code
 
@@ -35,7 +39,7 @@ def reader(page, tmp_path, monkeypatch, trained_folder, exported, corpus_file):
     for name in ("demo", "benchmarks", "serving"):
         Path(name).symlink_to(ROOT / name)
     Path(".venv").symlink_to(sys.prefix)
-    if page != "README":
+    if page not in ("README", "recipes"):
         shutil.copytree(trained_folder, "runs/support")
         shutil.copytree(exported, "models/support/1")
     for name in ("my.csv", "dev.csv"):
@@ -52,7 +56,7 @@ def reader(page, tmp_path, monkeypatch, trained_folder, exported, corpus_file):
 
 def test_every_example_is_in_a_language_that_is_run():
     fences = {fence for file in PAGES.values() for fence in re.findall(r"^```(.*)", file.read_text(), re.M)[::2]}
-    assert fences == {"sh", "python"}
+    assert fences == {"sh", "python", "text"}  # The last is output.
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))
@@ -70,7 +74,9 @@ def test_the_shell_examples_run(page, reader, tmp_path, corpus):
     if page == "README":
         answers = re.findall(r"Over \w+:\n((?:  .*\n){3})", output)  # Of each demo, over REST and over gRPC.
         assert len(answers) == 4 and answers[::2] == answers[1::2]
-    if page in ("README", "serving"):
+    if page == "recipes":
+        assert "entity" in printed and printed["perplexity"] > 1 and "predictions" in printed
+    elif page in ("README", "serving"):
         assert "predictions" in printed and printed["model_version_status"][0]["state"] == "AVAILABLE"
     elif page in ("pretraining", "training"):
         assert printed["perplexity"] > 1
@@ -101,6 +107,8 @@ def test_the_python_examples_run(page, reader, trained, capsys):
         assert bert_tf.load(Path("models/support")).labels == trained.labels
     elif page == "small-models":
         assert names["answers"]["label"] == names["student"].predict(["Where is my parcel?"])["label"]
+    elif page == "recipes":
+        assert f"```text\n{capsys.readouterr().out}```" in PAGES[page].read_text()
     elif page == "pretraining":
         assert bert_tf.load(Path("runs/small")).task.name == "fill_mask"
     else:
