@@ -17,6 +17,7 @@ from bert_tf.readers.sources import SAMPLE_ROWS, Row, Source
 HEADER_LINE = 0  # Of a format that names its columns by itself.
 STATUS = "annotation status"  # A column that says why a row is not to be trained on.
 _CHUNK_CHARACTERS = 2**16
+_OPENS_LIST = re.compile(r"\s*\[\s*(\{|$)")
 _BETWEEN_ITEMS = re.compile(r"\s*(,\s*)?")
 # The dicts in these columns are values. Those in any other hold further columns.
 _VALUE_COLUMNS = set[str]().union(*column_names.ANY_LABEL, *column_names.ANSWER, *column_names.CHOICES)
@@ -27,6 +28,11 @@ Numbered = Iterable[tuple[int, Cell]]
 
 
 def json_lines_rows(source: Source) -> Iterator[Row]:
+    first = next(filter(str.strip, source.text_file().lines(_CHUNK_CHARACTERS)), "")
+    return json_rows(source) if _OPENS_LIST.match(first) else _line_rows(source)
+
+
+def _line_rows(source: Source) -> Iterator[Row]:
     def records() -> Numbered:
         for line, text in enumerate(source.text_file(), 1):
             try:
@@ -53,7 +59,7 @@ def json_rows(source: Source) -> Iterator[Row]:
     start = list(itertools.islice(filter(str.strip, file.lines(2**24)), 2))
     # A line that is a whole value, with another after it, shows JSON Lines under the wrong suffix.
     if len(start) == 2 and start[0].rstrip().endswith(("}", "]")) and start[1].startswith(start[0][0]):
-        return json_lines_rows(source)
+        return _line_rows(source)
     try:
         if start and start[0].lstrip().startswith("["):
             values: Iterable[Cell] = _array_items(file.lines(_CHUNK_CHARACTERS), source)

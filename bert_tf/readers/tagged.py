@@ -339,9 +339,9 @@ def read_spans(table: Table) -> Reading:
 
 def _span_columns(table: Table) -> list[int]:
     def has_spans(at: int) -> bool:
-        cell = next(filter(None, map(parse_nested, table.values[at])), None)
-        first = cell.get("entities") if isinstance(cell, dict) else cell
-        return isinstance(first, list) and bool(first) and is_span(first[0])
+        cells = itertools.islice(filter(None, map(parse_nested, table.values[at])), 50)
+        lists = (cell.get("entities") if isinstance(cell, dict) else cell for cell in cells)
+        return any(isinstance(spans, list) and any(map(is_span, spans)) for spans in lists)
 
     if table.source.label_column is not None:
         return list(filter(has_spans, [table.require("label_column", (), "spans")]))

@@ -270,3 +270,23 @@ def test_a_corpus_takes_the_words_of_conll_and_the_texts_of_json_under_any_name(
     assert holds_table(Source(tagged))
     assert holds_table(Source(listed))
     assert not holds_table(Source(save("Red roses\nblue sky\n\n\tRed roses\nold oaks\n\n" * 5, "verse.txt")))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_list_is_read_under_the_suffix_of_json_lines(save, indent):
+    records = [{"text": text, "label": label} for text, label in zip(TEXTS, "abab", strict=True)]
+    assert labels_of(save(json.dumps(records, indent=indent), "a.jsonl")) == ("classify", list("abab"))
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_broken_span_never_becomes_a_label(save, rows):
+    spans = [[{"start": 0 if row else None, "end": 4, "label": "X"}] for row in range(rows)]
+    with pytest.raises(bert_tf.InputError, match="line 1"):
+        read(save([{"text": text, "label": each} for text, each in zip(TEXTS, spans, strict=False)]))
+
+
+@pytest.mark.parametrize("text", ["", "Total:"])
+def test_a_total_below_the_table_is_no_class(save, text):
+    with pytest.raises(bert_tf.InputError, match="line 6: the last row looks like a total"):
+        read(save(with_labels(0, 1, 1, 1) + f"{text}\t3\n"))
+    assert labels_of(save(with_labels(0, 1, 1, 1) + f"{text}\t1\n")) == ("classify", list("01111"))
