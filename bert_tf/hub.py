@@ -71,7 +71,7 @@ def _is_mistyped_folder(name: str) -> bool:
 def _no_such_folder(name: str | Path) -> str:
     path = Path(name).expanduser()
     siblings = [each.name for each in path.parent.glob("*/")]
-    if close := difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.8):
+    if close := difflib.get_close_matches(path.name, siblings, n=1, cutoff=0.75):
         return f"{name}: no such folder; did you mean {path.parent / close[0]}?"
     could_be_on_hub = isinstance(name, str) and name.count("/") == 1 and name[0].isalnum()
     return f"{name}: no such folder" + (f". For the Hub's model of that name, give {name}@main" * could_be_on_hub)

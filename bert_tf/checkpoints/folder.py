@@ -57,9 +57,14 @@ class Checkpoint:
             check_adapter_config(self.folder / ADAPTER_CONFIG)
         files = [file for name in ("config.json", "bert_config.json") if (file := self.folder / name).is_file()]
         if not files:
+            inner = min(self.folder.glob("*/config.json"), default=None)
             raise InputError(
-                f"{self.name} is not a model folder, as it has neither config.json nor bert_config.json."
-                " In place of an export, give the folder that it was made from"
+                f"{self.name} is not a model folder, as it has neither config.json nor bert_config.json. "
+                + (
+                    f"Did you mean {inner.parent}?"
+                    if inner
+                    else "If it is an export, give the folder that it was made from"
+                )
             )
         self.description = read_json(files[0])
         self.config = parse_config(self.description, files[0])

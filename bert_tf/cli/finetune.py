@@ -26,7 +26,7 @@ from bert_tf.cli.files import (
 )
 from bert_tf.cli.flags import SETTINGS, typed_flags
 from bert_tf.cli.outputs import CHECKPOINTS, check_folders, claimed, save_run
-from bert_tf.errors import InputError, listing, log
+from bert_tf.errors import InputError, counted, listing, log
 from bert_tf.readers.layouts import DataFile
 from bert_tf.runtime.loading import find_trainable
 from bert_tf.schema import GLUE, check_teacher, task_row
@@ -103,7 +103,7 @@ def distill(values: flags.FlagValues) -> None:
         with strategy.scope():
             student = distillation.student_for(teacher := load_teacher(), values.student)
         scores = _epoch_scores(student, recipe, dev)
-        log.info("Training on %d examples.", len(x) + len(unlabelled or []))
+        log.info("Training on %s.", counted(len(x) + len(unlabelled or []), "example"))
         weights = typed_flags(values, [field.name for field in dataclasses.fields(distillation.LossWeights)])
         with contextlib.redirect_stdout(sys.stderr):
             distillation.distill(
@@ -145,7 +145,7 @@ def _settings(schema: type[Task], checkpoint: Checkpoint, train: LabelledFile, v
     elif values.labels:
         raise InputError(f'the task "{schema.name}" has no --labels')
     labels = f" with {len(settings['labels'])} labels: {listing(settings['labels'])}" if "labels" in settings else "."
-    log.info("Training on %d examples%s", len(train.examples), labels)
+    log.info("Training on %s%s", counted(len(train.examples), "example"), labels)
     return settings | typed_flags(values, SETTINGS)
 
 

@@ -81,7 +81,11 @@ class LabelColumn:
         values = self._table.distinct(self._index)
         lists = [parse_label_list(value) for value in values if parse_nested(value) is not None]
         is_plural = self._table.keys[self._index] not in ("label", "accept", "cats", "choices")
-        if lists and (any(len(labels) != 1 for labels in lists) or (is_plural and len(lists) == len(values - {""}))):
+        # Beside a single name, an empty list is the other answer. Beside several, it may be a row not yet annotated.
+        is_yes_or_no = [] in lists and (is_plural or len(lists) <= 2)
+        if is_yes_or_no or any(len(labels) > 1 for labels in lists):
+            return True
+        if lists and is_plural and len(lists) == len(values - {""}):
             return True
         if self._joins:
             return True
@@ -96,8 +100,12 @@ class LabelColumn:
     def _class(self, cell: Cell) -> str:
         if parse_nested(cell) is not None and spelt(cell).casefold() not in self._known:
             if len(labels := self._labels(cell)) > 1:
-                raise InputError(f"the row has {len(labels)} labels ({listing(labels, 3)}); give --task multi_label")
-            cell = labels[0] if labels else ""
+                raise InputError(
+                    f"the row has {len(labels)} labels ({listing(labels, 3)}), so train with --task multi_label"
+                )
+            if not labels:
+                raise MissingLabelError("[]")
+            cell = labels[0]
         elif self.names:
             cell = self.name(spelt(cell))
         if self._is_no_label(name := label_name(spelt(cell))):
@@ -195,7 +203,7 @@ def read_classes(table: Table) -> Reading:
     texts, label = find_columns(table, column_names.LABEL, [] if verdict is None else [verdict])
     if label is None:
         return _read(table, texts, {}, len)
-    column = LabelColumn(table, label)
+    column = LabelColumn(table, label := _with_names(table, label))
     if verdict is not None and "reject" in table.values[verdict] and len(table.distinct(label)) == 1:
         return _read_verdicts(table, texts, label, verdict)
     reading = _read(table, texts, {"label": label}, lambda cells: column.one(cells[label]))
@@ -261,7 +269,7 @@ def _joined(cell: Cell) -> str:
 
 
 def _read(
-    table: Table, texts: Sequence[int], labels: dict[str, int | None], label: Parse, verdicts: bool = True
+    table: Table, texts: Sequence[int], labels: dict[str, int | None], label: Parse, kept: Sequence[str] = ("accept",)
 ) -> Reading:
     first, last = texts[0], texts[-1]
 
@@ -272,7 +280,7 @@ def _read(
         return as_text(cells[first]), as_text(cells[last])
 
     columns = {**dict(zip(("text", "second text"), texts, strict=False)), **labels}
-    return read_table(table, columns, pair if len(texts) > 1 else single, label, texts == (table.width - 1,), verdicts)
+    return read_table(table, columns, pair if len(texts) > 1 else single, label, texts == (table.width - 1,), kept)
 
 
 def _read_flags(table: Table, flags: list[int]) -> Reading:
@@ -298,11 +306,25 @@ def _read_verdicts(table: Table, texts: Sequence[int], label: int, verdict: int)
     name = table.values[label][0]
 
     def answer(cells: list[Cell]) -> str:
-        if (said := spelt(cells[verdict])) not in ("accept", "reject"):
-            raise MissingLabelError(said)
-        return name if said == "accept" else f"not {name}"
+        return name if spelt(cells[verdict]) == "accept" else f"not {name}"
 
-    return _read(table, texts, {"label": label, "whether it holds": verdict}, answer, verdicts=False)
+    return _read(table, texts, {"label": label, "whether it holds": verdict}, answer, kept=("accept", "reject"))
+
+
+def _with_names(table: Table, label: int) -> int:
+    """A file's numbers need not count the labels in the model's order. A column that names them is safer."""
+    names = table.source.labels
+    if not names or any(map(is_numeric, names)) or table.titles[label] in table.class_names:
+        return label
+    if not all(label_name(value).isdecimal() for value in table.distinct(label) if not is_placeholder(value)):
+        return label
+    known = {name.casefold() for name in names}
+    for at in table.unused(label) if table.source.label_column is None else ():
+        pairs = set(zip(table.values[label], map(str.casefold, table.values[at]), strict=True))
+        if known.issuperset(spellings := {name for _, name in pairs}) and len(pairs) == len(spellings):
+            return at
+    table.notes.append(f"Numbers count the labels: {listing((f'{at} = {name}' for at, name in enumerate(names)), 5)}.")
+    return label
 
 
 def _likely_label(table: Table) -> int | None:

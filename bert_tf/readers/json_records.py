@@ -16,6 +16,7 @@ from bert_tf.readers.sources import SAMPLE_ROWS, Row, Source
 
 HEADER_LINE = 0  # Of a format that names its columns by itself.
 STATUS = "annotation status"  # A column that says why a row is not to be trained on.
+FURTHER = "further"  # The status of each annotation of a text after its first.
 _CHUNK_CHARACTERS = 2**16
 _OPENS_LIST = re.compile(r"\s*\[\s*(\{|$)")
 _BETWEEN_ITEMS = re.compile(r"\s*(,\s*)?")
@@ -157,7 +158,7 @@ def _label_studio_rows(task: dict) -> Iterator[Record]:
     done = [each for each in given if not each.get("was_cancelled")]
     if not done:
         yield data | {STATUS: "cancelled" if given else "unlabelled"}
-    for annotation in [each for each in done if each.get("ground_truth")] or done:
+    for number, annotation in enumerate([each for each in done if each.get("ground_truth")] or done):
         found: dict[str, list[Cell]] = {}
         for result in (result for result in annotation["result"] if "value" in result):  # A relation has none.
             value = result["value"] if "start" in result["value"] else result["value"].get(result["type"])
@@ -165,7 +166,7 @@ def _label_studio_rows(task: dict) -> Iterator[Record]:
         cells = {
             name: cells if len(cells) != 1 or isinstance(cells[0], dict) else cells[0] for name, cells in found.items()
         }
-        yield data | cells | {STATUS: "accept"}
+        yield data | cells | {STATUS: FURTHER if number else "accept"}
 
 
 def _has(record: Cell, name: str, kind: type) -> bool:

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from bert_tf.errors import InputError, listing, log, quoted
 from bert_tf.readers import column_names
 from bert_tf.readers.cells import Cell, MissingLabelError, is_blank, is_missing, is_numeric, parse_nested, spelt
 from bert_tf.readers.column_names import Names, key
-from bert_tf.readers.json_records import STATUS
+from bert_tf.readers.json_records import FURTHER, STATUS
 from bert_tf.readers.sources import Example, Source
 from bert_tf.readers.table import Lines, NoLabelsError, NoTextError, Table, repeats
 
@@ -43,7 +43,7 @@ class Reading:
     def summary(self) -> str:
         used = ", ".join(f"{role}: {name}" for role, name in self.columns.items())
         ignored = f"Ignored: {listing(self.ignored)}." if self.ignored else "No column is ignored."
-        return " ".join([f"{used[:1].upper()}{used[1:]}.", ignored, *self.notes])
+        return " ".join([f"{used[:1].upper()}{used[1:]}.", ignored, *dict.fromkeys(self.notes)])
 
 
 def read_table(
@@ -52,12 +52,15 @@ def read_table(
     texts: Parse,
     label: Parse,
     last_is_text: bool = False,
-    verdicts: bool = True,
+    kept: Collection[str] = ("accept",),
 ) -> Reading:
-    """Adds the file and line to what `texts` and `label` refuse. `label` is called only if the table is labelled."""
+    """Adds the file and line to what `texts` and `label` refuse. `label` is called only if the table is labelled.
+
+    Where an annotation tool gives a verdict on each row, those with one in `kept` are trained on.
+    """
     used = {role: index for role, index in columns.items() if index is not None}
-    verdict = verdict_column(table) if table.labelled and verdicts else None
-    verdict = None if verdict in used.values() else verdict
+    verdict = verdict_column(table) if table.labelled or key(STATUS) in table.keys else None
+    verdict = None if verdict in used.values() and "reject" not in kept else verdict
     if table.id_column is not None and table.id_column not in used.values():
         used["id"] = table.id_column
     taken = {*used.values(), verdict}
@@ -66,7 +69,7 @@ def read_table(
     ]
     return Reading(
         table.source,
-        lambda: _examples(table, texts, label if table.labelled else None, used.get("id"), verdict, last_is_text),
+        lambda: _examples(table, texts, label if table.labelled else None, used, verdict, kept, last_is_text),
         {role: table.name(index) for role, index in used.items()},
         ignored,
         table.notes,
@@ -82,19 +85,37 @@ def verdict_column(table: Table) -> int | None:
 
 
 def _examples(
-    table: Table, texts: Parse, label: Parse | None, id: int | None, verdict: int | None, last_is_text: bool
+    table: Table,
+    texts: Parse,
+    label: Parse | None,
+    used: dict[str, int],
+    verdict: int | None,
+    kept: Collection[str],
+    last_is_text: bool,
 ) -> Iterator[Example]:
-    source, count, empty = table.source, 0, Lines()
+    source, count, id = table.source, 0, used.get("id")
+    empty, further, without_any = Lines(), Lines(), Lines()
     unlabelled, marks, left_out = Lines(), set[str](), collections.defaultdict[str, Lines](Lines)
+    # An empty cell in place of a list may mean none, or that nobody has looked. A verdict settles that.
+    listed = used.get("labels", used.get("spans")) if verdict is None else None
     for line, cells in table.rows(last_is_text):
         try:
-            if verdict is not None and (said := spelt(cells[verdict])) != "accept":
-                if said not in _LEFT_OUT:
+            if verdict is not None and (said := spelt(cells[verdict])) not in kept:
+                if said == FURTHER and not label:
+                    continue
+                if said == FURTHER:
+                    further.add(line)
+                elif label and said in _LEFT_OUT:
+                    left_out[said].add(line)
+                    continue
+                elif label:
                     raise MissingLabelError
-                left_out[said].add(line)
-                continue
             found = texts(cells)
             example = Example(line, found, label and label(cells), None if id is None else cells[id])
+            if listed is not None and example.label == [] and parse_nested(cells[listed]) is None:
+                if source.skip_unlabelled:
+                    raise MissingLabelError
+                without_any.add(line)
         except MissingLabelError as error:
             unlabelled.add(line)
             marks.add(error.mark)
@@ -117,9 +138,13 @@ def _examples(
     if empty.count == count:
         raise NoTextError(f"{source.path}: the text is empty in every row; check --text_column")
     notices = {f"left out as {_LEFT_OUT[said]} by the annotator": lines for said, lines in left_out.items()}
-    for notice, lines in (
-        notices | {"left out for having no label": unlabelled, "kept with an empty text": empty}
-    ).items():
+    notices |= {
+        "left out for having no label": unlabelled,
+        "kept with an empty text": empty,
+        "kept as a further annotation of the same text": further,
+        "with an empty cell taken to have no labels, which --skip_unlabelled would leave out": without_any,
+    }
+    for notice, lines in notices.items():
         if lines:
             log.warning("%s: %s %s: %s.", source.path, lines.rows, notice, lines.of(source))
 
@@ -128,6 +153,8 @@ def _unlabelled_error(source: Source, lines: Lines, marks: set[str]) -> InputErr
     shown = listing(map(quoted, sorted(marks - {""})), 3)
     others = f", in {lines.rows}: {lines.of(source)}" if lines.count > 1 else ""
     advice = "" if all(map(is_missing, marks)) else " If that is a class, list all classes in --labels."
+    if "[]" in marks:
+        advice = " If a text may have any number of labels, train with --task multi_label."
     return InputError(
         f"{source.place(lines.first[0])}: the label is missing{f' ({shown})' if shown else ''}{others}."
         f" Give --skip_unlabelled to leave such rows out.{advice}"
@@ -152,6 +179,10 @@ def find_columns(table: Table, label_names: Names, taken: Sequence[int] = ()) ->
         text, pair = (text, others.pop()) if source.text_column else sorted((text, others.pop()))
     texts = (text,) if pair is None else (text, pair)
     if wants_label and label is None:
+        if table.width == 1:
+            raise NoLabelsError(
+                f"{source.path} has only one column, and so no labels. A comma, tab, semicolon or | separates columns"
+            )
         candidates = [at for at in free if at not in texts]
         if len(candidates) > 1:
             candidates = [at for at in candidates if at not in others] or candidates
@@ -242,6 +273,7 @@ def _single_text(table: Table, free: list[int], label_names: Names, has_label: b
             del others[0]
     if len(others) != 1:
         advice = "; for pairs, name the second with --text_pair_column" * (len(running) > 1)
+        advice += "; if each line is one text, name the file .txt" * (not table.has_header and not table.labelled)
         raise table.unclear(f"it is not clear which column holds the text{advice}", "text_column")
     return others[0]
 

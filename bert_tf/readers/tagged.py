@@ -306,12 +306,17 @@ def read_spans(table: Table) -> Reading:
         if second:
             raise table.unclear("a tagger reads one text", "text_column")
 
+    entity = table.keys.index("entity") if is_predicted and "entity" in table.keys else None
+
     def label(cells: list[Cell]) -> list[Span] | OverlapError:
         spans = {table.keys[at]: parse_nested(cells[at]) for at in columns} if is_predicted else cells[columns[0]]
         try:
-            return parse_spans(spans, as_text(cells[text]))
+            found = parse_spans(spans, as_text(cells[text]))
         except OverlapError as error:
             return error
+        if entity is not None:
+            _check_entities(parse_list(cells[entity], "entities"), found, as_text(cells[text]))
+        return found
 
     roles = dict(zip(_PREDICTED if is_predicted else ["spans"], columns, strict=False))
     rows = read_table(
@@ -335,6 +340,16 @@ def read_spans(table: Table) -> Reading:
             log.warning("%s: %s. The longest are kept.", source.path, found)
 
     return dataclasses.replace(rows, examples=examples)
+
+
+def _check_entities(stated: list[Cell], spans: list[Span], text: str) -> None:
+    """Whoever corrects `predict`'s output may change an entity's words and leave its offsets."""
+    marked = [text[span.start : span.end] for span in spans]
+    if sorted(as_text(each).strip() for each in stated) != sorted(marked):
+        raise InputError(
+            f'"entity" has {listing(map(quoted, stated)) or "nothing"}, but "start" and "end" mark'
+            f' {listing(map(quoted, marked)) or "nothing"}. Make them agree, or delete "entity" from every row'
+        )
 
 
 def _span_columns(table: Table) -> list[int]:

@@ -290,3 +290,56 @@ def test_a_total_below_the_table_is_no_class(save, text):
     with pytest.raises(bert_tf.InputError, match="line 6: the last row looks like a total"):
         read(save(with_labels(0, 1, 1, 1) + f"{text}\t3\n"))
     assert labels_of(save(with_labels(0, 1, 1, 1) + f"{text}\t1\n")) == ("classify", list("01111"))
+
+
+def test_a_row_not_yet_annotated_does_not_make_a_file_multi_label(save):
+    path = save([{"text": text, "label": label} for text, label in zip(TEXTS, [["a"], ["b"], [], ["a"]], strict=True)])
+    with pytest.raises(bert_tf.InputError, match=r"line 3: the label is missing.*--skip_unlabelled.*multi_label"):
+        read(path)
+    assert labels_of(path, skip_unlabelled=True) == ("classify", list("aba"))
+    path = save([{"text": text, "label": label} for text, label in zip(TEXTS, [["a"], [], [], ["a"]], strict=True)])
+    assert labels_of(path) == ("multi_label", [["a"], [], [], ["a"]])
+
+
+@pytest.mark.parametrize("cells", [("a#b", "a", "", "b"), ("[[0, 2, 'X']]", "[]", "", "[[0, 1, 'Y']]")])
+def test_an_empty_cell_in_place_of_a_list_is_counted_or_left_out(save, caplog, cells):
+    path = save(with_labels(*cells))
+    assert labels_of(path)[1][2] == [] and "1 row with an empty cell" in caplog.text
+    assert [example.line for example in read(path, skip_unlabelled=True)[1]] == [2, 3, 5]
+
+
+@pytest.mark.parametrize("entities", [["What"], ["What", "lovely kettle"]])
+def test_an_entity_that_was_corrected_without_its_offsets_is_refused(save, entities):
+    row = {"text": TEXTS[0], "entity": ["What", "kettle"], "start": [0, 14], "end": [4, 20], "type": ["X", "Y"]}
+    assert labels_of(save([row])) == ("tag", [[(0, 4, "X"), (14, 20, "Y")]])
+    with pytest.raises(bert_tf.InputError, match=r'line 2: "entity" has'):
+        read(save([row, row | {"entity": entities}]))
+
+
+def test_names_beside_numbers_decide_for_a_model_with_names(save):
+    rows = [{"text": text, "label": at % 2, "label_text": ["good", "bad"][at % 2]} for at, text in enumerate(TEXTS)]
+    assert labels_of(save(rows), labels=("bad", "good"))[1] == ["good", "bad"] * 2
+    assert labels_of(save(rows))[1] == ["0", "1"] * 2
+    reading = DataFile(Source(save(with_labels(0, 1)), labels=("bad", "good"))).read("classify")
+    assert "0 = bad, 1 = good" in reading.summary()
+
+
+def test_a_text_with_two_annotations_is_trained_on_twice_and_answered_once(save, caplog):
+    def task(text, *choices):
+        results = [{"from_name": "topic", "type": "choices", "value": {"choices": [choice]}} for choice in choices]
+        return {"data": {"text": text}, "annotations": [{"result": [result]} for result in results]}
+
+    path = save(json.dumps([task(TEXTS[0], "a", "b"), task(TEXTS[1], "b"), task(TEXTS[2], "a")]), "a.json")
+    assert labels_of(path)[1] == list("abba") and "1 row kept as a further annotation" in caplog.text
+    assert [example.line for example in DataFile(Source(path), labelled=False).read("classify")] == [1, 2, 3]
+
+
+def test_ignored_rows_are_left_out_of_a_question_about_one_label(save):
+    answers = ["accept", "reject", "ignore", "accept"]
+    path = save([{"text": text, "label": "SPAM", "answer": said} for text, said in zip(TEXTS, answers, strict=True)])
+    assert labels_of(path) == ("classify", ["SPAM", "not SPAM", "SPAM"])
+
+
+def test_a_file_with_an_unknown_separator_is_told_the_known_ones(save):
+    with pytest.raises(bert_tf.InputError, match="has only one column"):
+        read(save("".join(f"{text} .@good\n" for text in TEXTS), "a.txt"))
