@@ -1,5 +1,6 @@
 """The formats that a table may be saved in, each read into rows of typed cells."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -69,23 +70,29 @@ def open_rows(source: Source, may_be_prose: bool) -> Rows:
 def _open_parquet(source: Source) -> Rows:
     import pyarrow.parquet  # Late, like openpyxl: each costs start-up time and memory that other formats do not need.
 
-    def read(with_rows: bool = True) -> Iterator[Cell]:
+    @contextlib.contextmanager
+    def opened() -> Iterator[pyarrow.parquet.ParquetFile]:
         try:
             with storage.reading(source.path) as stream:
-                file = pyarrow.parquet.ParquetFile(stream, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
-                if not with_rows:
-                    yield (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
-                    return
-                for batch in file.iter_batches(SAMPLE_ROWS):
-                    columns, names = map(_python_values, batch.columns), batch.schema.names
-                    yield from (dict(zip(names, cells, strict=True)) for cells in zip(*columns, strict=True))
+                yield pyarrow.parquet.ParquetFile(stream, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
         except pyarrow.ArrowException as error:
             raise InputError(f"{source.path} is not a whole Parquet file: {error}") from error
 
-    [metadata] = read(with_rows=False)
-    features = json.loads(spelt(metadata)).get("info", {}).get("features", {})
+    def values() -> Iterator[tuple[Cell, ...]]:
+        with opened() as file:
+            for batch in file.iter_batches(SAMPLE_ROWS):
+                yield from zip(*map(_python_values, batch.columns), strict=True)
+
+    def rows() -> Iterator[Row]:
+        if any("struct<" in str(field.type) for field in schema):  # Its fields are columns, as a JSON object's are.
+            return keyed_rows(enumerate((dict(zip(columns, row, strict=True)) for row in values()), 1), source)
+        return itertools.chain([Row(HEADER_LINE, list(columns))], map(Row, itertools.count(1), map(list, values())))
+
+    with opened() as file:
+        schema, columns = file.schema_arrow, file.schema_arrow.names
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     names = {column: found for column, feature in features.items() if (found := _class_names(feature))}
-    return Rows(lambda: keyed_rows(enumerate(read(), 1), source), class_names=names)
+    return Rows(rows, class_names=names)
 
 
 def _python_values(column: "pyarrow.Array") -> list[Cell]:
