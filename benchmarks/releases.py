@@ -76,7 +76,9 @@ class Release:
 
         def run(job: Job) -> Job:
             ends, texts = [], list(itertools.chain(*job["batches"]))
-            clock = [keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))]
+            clock = [
+                keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: ends.append(time.perf_counter()))
+            ]
             if way == "pretrain":
                 pretrainer = bert_tf.Pretrainer.from_scratch(model.tokenizer, size="mini", xla=False, short_length=128)
                 settings = {"max_steps": len(job["batches"]), "evaluation_steps": 1000, "batch_size": 16}
