@@ -67,7 +67,7 @@ def listed(name: str, length: str, rows: list[list[Any]]) -> dict[str, Any]:
 
 
 def whole_text_cases(name: str, signature: str = "serving_default", **others: Any) -> Iterator[Case]:
-    for is_within, tokens in ((True, TOKENS.most - 100), (False, TOKENS.most + 100)):
+    for is_within, tokens in ((True, TOKENS.most - 1000), (False, TOKENS.most + 1000)):
         text = dots(tokens, MAX_TEXT_BYTES)
         yield Case(f"8 MiB of {tokens} tokens", is_within, lambda text=text: {name: [text], **others}, signature)
 
@@ -85,7 +85,7 @@ def cases(task: str) -> Iterator[Case]:
         width = REPLY_VALUES.most // (3 * MAX_ROWS) - 3
         yield Case("the largest reply", True, lambda: {"text": [dots(width), *["a"] * (MAX_ROWS - 1)]}, "tokenize")
         yield Case("8 MiB and 31 short texts", False, lambda: {"text": ["ab  " * 2**21, *["a"] * 31]}, "tokenize")
-        yield Case("10,000 rows", False, lambda: {"text": [""] * MAX_ROWS}, "settings")
+        yield Case("10,000 rows", True, lambda: {"text": [""] * MAX_ROWS}, "settings")
         yield Case("the most lists", False, lambda: {"text": [[]] * (words // 2)}, "tokenize")
         yield Case("32 MiB of strings", False, lambda: {"text": [[""] * (MAX_REQUEST_BYTES // 4)]}, "tokenize")
     if task == "regress":

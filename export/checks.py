@@ -60,6 +60,8 @@ def ops_missing_from_tf_serving(graph: graph_pb2.GraphDef) -> list[str]:
 def _difference(served: np.ndarray, expected: np.ndarray) -> str | None:
     if served.shape != expected.shape:
         return f"has shape {served.shape}, where the Keras model gives {expected.shape}"
+    if served.dtype == object and served.ndim > 1:  # Names that are ranked by score swap places where the scores tie.
+        served, expected = np.sort(served), np.sort(expected)
     if served.dtype.kind != "f":
         return None if np.array_equal(served, expected) else "differs from the Keras model's"
     if not np.isfinite(expected).all():

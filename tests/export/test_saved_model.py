@@ -167,3 +167,10 @@ def test_it_answers_under_tensorflow_2_19(trained, exported):
     *versions, answers = json_output(python, "-c", IN_OLD_TENSORFLOW, exported, *TEXTS)
     assert [version[:5] for version in versions] == ["2.19.", "2.19."]
     np.testing.assert_allclose(answers, [trained.predict(TEXTS)["probabilities"]] * 2, atol=1e-5)
+
+
+def test_labels_whose_scores_tie_do_not_fail_the_export(tmp_path):
+    labels = [f"label {number}" for number in range(1000)]
+    model = bert_tf.MultiLabelClassifier.from_pretrained(TINY, labels=labels, threshold=0.01)
+    model.export(tmp_path / "export")
+    assert sorted(bert_tf.load(tmp_path / "export").predict(TEXTS[:1])["labels"][0]) == sorted(labels)
