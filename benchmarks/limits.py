@@ -79,7 +79,8 @@ def cases(task: str) -> Iterator[Case]:
         names = ["text", "text_pair"][: 1 + (task == "classify")]
         long, many = [dots(MAX_READ_BYTES)] * (count // len(names)), [dots(row % 64) for row in range(MAX_ROWS)]
         yield Case("32 MiB of long texts", True, lambda: dict.fromkeys(names, long))
-        yield Case("10,000 rows", True, lambda: dict.fromkeys(names, many))
+        most = many[: MAX_ROWS // 2] if task == "multi_label" else many  # A row of its reply names all 1,000 labels.
+        yield Case(f"{len(most):,} rows", True, lambda: dict.fromkeys(names, most))
     if task == "classify":
         yield from whole_text_cases("text", "tokenize")
         width = REPLY_VALUES.most // (3 * MAX_ROWS) - 3
@@ -116,7 +117,8 @@ def cases(task: str) -> Iterator[Case]:
         yield Case("50 kB and 3,000 choices", False, lambda: choices(1, 3000))
     if task == "features":
         tokens = REPLY_VALUES.most // (SIZE + 4)
-        yield Case("the longest text", True, lambda: {"text": [dots(tokens, MAX_TEXT_BYTES)]})
+        longest = tokens * 9 // 10  # The reply also spells the words out.
+        yield Case("the longest text", True, lambda: {"text": [dots(longest, MAX_TEXT_BYTES)]})
         yield Case("the largest reply", True, lambda: {"text": [dots(tokens // 1000)] * 1000})
         yield Case("8 MiB", False, lambda: {"text": ["a " * (MAX_TEXT_BYTES // 2)]})
         yield Case("3,000 words and 3,999 of one", False, lambda: {"text": ["a " * 3000, *["a"] * 3999]})
