@@ -62,7 +62,7 @@ AUTOMATIC = Batching(
     max_enqueued_batches=32,
     num_batch_threads=max(CPUS // CPUS_PER_BATCH, 1),
     max_batch_bytes=64 * 2**10,
-    max_wait_seconds=15,
+    max_wait_seconds=10,  # A third of the REST time-out, since refusing a flood can halve the speed.
     strict=False,
 )
 
