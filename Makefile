@@ -1,4 +1,6 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
+# TensorFlow 2.20 has no build for a later Python. The variable lets pyenv find this one.
+PYTHON_TF220 ?= PYENV_VERSION=3.13 python3.13
 BIN := .venv/bin
 
 .PHONY: install demo test lint benchmark
@@ -8,7 +10,7 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN") $(ARGS)
 
-test: .venv/dev-installed .venv-tf219/installed
+test: .venv/dev-installed $(if $(shell $(PYTHON_TF220) --version 2>/dev/null),.venv-tf220/installed)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/dev-installed
@@ -34,8 +36,11 @@ environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)
 	$(BIN)/pip install --quiet --use-pep517 -r $<  # seqeval fails to build the older way
 	touch $@
 
-.venv-tf219/installed: tests/export/requirements-tf219.txt
-	$(call environment,$(@D),$<)
+# A TPU VM's packages, with the plain build of TensorFlow: the TPU build looks for a cloud as it is imported.
+.venv-tf220/installed: requirements-tpu.txt pyproject.toml
+	$(PYTHON_TF220) -m venv $(@D)
+	sed -e 's/^tensorflow-tpu/tensorflow/' -e '/^libtpu/d' $< > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps -r $(@D)/requirements.txt --editable .
 	touch $@
 
 .venv-peers/installed: benchmarks/requirements.txt

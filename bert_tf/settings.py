@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from bert_tf.errors import InputError, listing
 
@@ -17,8 +17,6 @@ if typing.TYPE_CHECKING:
 
 Settings = dict[str, Any]  # As a JSON or TOML file holds them.
 Setting = str | int | float | bool | Sequence[str] | Mapping[str, str] | None
-_Kind = TypeVar("_Kind", bound="DataclassInstance")
-_Value = TypeVar("_Value")
 
 
 def shipped_names(shelf: str) -> set[str]:
@@ -29,7 +27,7 @@ def _shipped(shelf: str) -> dict[str, Traversable]:
     return {file.name.removesuffix(".toml"): file for file in (resources.files("bert_tf.configs") / shelf).iterdir()}
 
 
-def read_settings(kind: type[_Kind], shelf: str, name_or_file: str | Path) -> _Kind:
+def read_settings[Kind: "DataclassInstance"](kind: type[Kind], shelf: str, name_or_file: str | Path) -> Kind:
     """Read a user's TOML file, or the one of that name shipped in `configs/<shelf>/`."""
     shipped = _shipped(shelf)
     file = Path(name_or_file) if Path(name_or_file).is_file() else shipped.get(str(name_or_file).lower())
@@ -42,7 +40,7 @@ def read_settings(kind: type[_Kind], shelf: str, name_or_file: str | Path) -> _K
     return fill_settings(kind, values, source=name_or_file)
 
 
-def fill_settings(kind: type[_Kind], values: Mapping[str, object], source: object) -> _Kind:
+def fill_settings[Kind: "DataclassInstance"](kind: type[Kind], values: Mapping[str, object], source: object) -> Kind:
     """Build the dataclass, refusing unknown keys and values of the wrong type."""
     types = {field.name: field.type for field in dataclasses.fields(kind)}
     for key, value in values.items():
@@ -67,7 +65,7 @@ def stable_values(settings: "DataclassInstance", first_fields: Sequence[str]) ->
     return [*(getattr(settings, name) for name in first_fields), *sorted(changed.items())]
 
 
-def setting(default: _Value, help: str, highest: int | None = None) -> _Value:
+def setting[Value](default: Value, help: str, highest: int | None = None) -> Value:
     """A dataclass field that the command line offers as a flag."""
     return dataclasses.field(default=default, metadata={"help": help, "highest": highest})
 

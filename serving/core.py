@@ -9,7 +9,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import prometheus_client
 
@@ -39,7 +39,6 @@ from .settings import ServerSettings
 _PREFIX = ":tensorflow:serving:"
 _BUCKETS = [10 * 1.8**power for power in range(33)]
 
-_Result = TypeVar("_Result")
 _SMALL_BYTES = 2**15  # Converting this much takes the event loop less time than a thread would add.
 # A row cannot be split or stopped. Requests with one this long take turns, so that retries do not add up in memory.
 _LONG_ROW_WORK = 4 * MAX_RUN_WORK
@@ -140,7 +139,7 @@ class Core:
         self._requests.release(ticket)
         self._replies.release(ticket)
 
-    async def convert(self, size: int, function: Callable[..., _Result], *arguments: object) -> _Result:
+    async def convert[Result](self, size: int, function: Callable[..., Result], *arguments: object) -> Result:
         """Read or write a message. A large one goes to a thread, so that other requests are not kept waiting."""
         if size <= _SMALL_BYTES:
             return function(*arguments)

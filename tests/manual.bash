@@ -28,7 +28,7 @@ make() {
     demo) set -- "$@" ARGS="--model $TINY" ;;
     *) set -- "$1" "$2 --only_check_args" ;;  # They take from minutes to hours.
   esac
-  command make --file "$ROOT/Makefile" --old-file={.venv,.venv-peers,.venv-tf219}/installed \
+  command make --file "$ROOT/Makefile" --old-file={.venv,.venv-peers,.venv-tf220}/installed \
     --old-file=.venv/dev-installed "$@"
 }
 

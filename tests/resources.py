@@ -40,6 +40,13 @@ def shared(name):
     return path
 
 
+def tf220(program):
+    """A program in the environment that has a TPU VM's packages."""
+    if not (path := ROOT / ".venv-tf220" / "bin" / program).exists():
+        pytest.skip("needs .venv-tf220, which `make test` builds where there is a Python 3.13")
+    return path
+
+
 def copy_source(target):
     """All that a wheel is built from, since building leaves files beside the source."""
     for folder in FOLDERS:

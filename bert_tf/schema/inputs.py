@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,8 +20,8 @@ Columns = dict[str, np.ndarray]
 Arrays = dict[str, np.ndarray]  # A signature's inputs or outputs by name, each with a row per example.
 Row = dict[str, Any]  # One example's outputs by name: numbers, strings, lists and arrays.
 # What callers pass as `x`. Each task says what a row is. A pandas DataFrame counts as a mapping of columns.
-Inputs: TypeAlias = "str | Iterable[object] | Mapping[str, Iterable[object]] | tf.data.Dataset"
-Labels: TypeAlias = Sequence[object] | np.ndarray  # One for each row. A pandas Series will do.
+type Inputs = "str | Iterable[object] | Mapping[str, Iterable[object]] | tf.data.Dataset"
+type Labels = Sequence[object] | np.ndarray  # One for each row. A pandas Series will do.
 
 _Table = Mapping[str, Iterable[object]]
 

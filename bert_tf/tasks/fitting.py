@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import keras
 import tensorflow as tf
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from bert_tf.tasks.model import TaskModel
 
 
-KerasLoss: TypeAlias = str | keras.losses.Loss | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+type KerasLoss = str | keras.losses.Loss | Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def on_logits(loss: KerasLoss | None, kind: type[keras.losses.Loss]) -> KerasLoss:

@@ -6,7 +6,7 @@ import importlib
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import keras
 import tensorflow as tf
@@ -41,10 +41,9 @@ from bert_tf.training.recipe import Recipe, take_changes
 from bert_tf.training.trainer import Trainer
 
 Answers = dict[str, tf.Tensor]  # A task's outputs by name, each with a row per example.
-_Task = TypeVar("_Task", bound=Task)
 
 
-class TaskModel(Trainer, Generic[_Task]):
+class TaskModel[TaskType: Task](Trainer):
     """An encoder, its tokenizer and a head. Text goes through `tokenize`, `logits` and `decode`.
 
     `from_pretrained` is the usual way to make one. The constructor gives the task's head random weights.
@@ -65,7 +64,7 @@ class TaskModel(Trainer, Generic[_Task]):
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
     _has_stored_head = False
 
-    def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, task: _Task, name: str | None = None) -> None:
+    def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, task: TaskType, name: str | None = None) -> None:
         super().__init__(name=name, dtype="float32")
         if (tokens := len(tokenizer.vocabulary)) > encoder.config.vocab_size:
             raise InputError(f"the vocabulary has {tokens} tokens, but vocab_size is {encoder.config.vocab_size}")

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +21,7 @@ from bert_tf.tokenization.vocabulary import TokenizerConfig, read_vocabulary, wr
 from bert_tf.tokenization.wordpiece import WordPiece, character_table
 
 Features = dict[str, tf.Tensor]  # What the encoder reads: `[batch, length]` grids, padded on the right.
-Texts: TypeAlias = str | Sequence[str | bytes] | np.ndarray | tf.Tensor
+type Texts = str | Sequence[str | bytes] | np.ndarray | tf.Tensor
 
 TOKEN_GRIDS = ("token_ids", "segment_ids", "padding_mask")
 _VALUES_PER_CELL = 3  # An id and two offsets; or, for the encoder, an id, a segment and a mask.

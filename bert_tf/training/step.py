@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
 import keras
 import tensorflow as tf
@@ -16,7 +16,7 @@ from bert_tf.training.strategies import is_tpu
 if TYPE_CHECKING:
     from bert_tf.training.trainer import Trainer
 
-Nested: TypeAlias = tf.Tensor | dict[str, tf.Tensor]  # Like the targets.
+type Nested = tf.Tensor | dict[str, tf.Tensor]  # Like the targets.
 Logs = dict[str, tf.Tensor]
 _Share = tuple[tf.Tensor, Nested, list[tf.Tensor]]  # Of the loss, the outputs and the gradients.
 

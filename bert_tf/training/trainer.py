@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -27,7 +27,6 @@ from bert_tf.training.resume import Checkpoints, EpochScores, Run, weights_check
 from bert_tf.training.step import Logs, StepFunction, StepLoss, whole_step
 from bert_tf.training.strategies import computing_in, is_chief, is_tpu, training_policy
 
-_Tensors = TypeVar("_Tensors")
 _OPTIMIZER_SETTINGS = {"optimizer", "learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}
 
 
@@ -192,5 +191,5 @@ def _described(part: object) -> dict[str, object] | None:
     return {"kind": part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__), **config}
 
 
-def _gathered(tensors: _Tensors, rows: tf.Tensor) -> _Tensors:
+def _gathered[Tensors](tensors: Tensors, rows: tf.Tensor) -> Tensors:
     return tf.nest.map_structure(lambda values: tf.gather(values, rows), tensors)

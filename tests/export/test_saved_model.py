@@ -18,7 +18,7 @@ from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 from bert_tf.runtime.saved_model import GraphModel
 from bert_tf.schema.formats import WARMUP_FILE
-from tests.resources import ROOT, SST2, TEXTS, TINY, shared
+from tests.resources import SST2, TEXTS, TINY, shared, tf220
 
 
 @pytest.fixture(scope="module")
@@ -160,12 +160,9 @@ print(json.dumps([tf.__version__, tensorflow_text.__version__, [each["probabilit
 """
 
 
-def test_it_answers_under_tensorflow_2_19(trained, exported):
-    python = ROOT / ".venv-tf219" / "bin" / "python"
-    if not python.exists():
-        pytest.skip("needs .venv-tf219, which `make test` builds")
-    *versions, answers = json_output(python, "-c", IN_OLD_TENSORFLOW, exported, *TEXTS)
-    assert [version[:5] for version in versions] == ["2.19.", "2.19."]
+def test_it_answers_under_tensorflow_2_20(trained, exported):
+    *versions, answers = json_output(tf220("python"), "-c", IN_OLD_TENSORFLOW, exported, *TEXTS)
+    assert [version[:5] for version in versions] == ["2.20.", "2.20."]
     np.testing.assert_allclose(answers, [trained.predict(TEXTS)["probabilities"]] * 2, atol=1e-5)
 
 
