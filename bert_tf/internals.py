@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from keras.src.trainers.trainer import model_supports_jit
 from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_library
 from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 from tensorflow.python.util import _pywrap_util_port
@@ -112,6 +113,12 @@ def unlocked(layer: keras.Layer) -> Iterator[None]:
 def is_under_xla() -> bool:
     """Whether XLA is compiling the code that is being traced."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_default_device_remote() -> bool:
+    """No public call tells the device that `connect_to_cluster` has made the default."""
+    eager, server = context.context(), context.get_server_def()
+    return server is not None and eager.device_spec.job not in (None, server.job_name)
 
 
 def has_onednn() -> bool:

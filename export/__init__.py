@@ -1,11 +1,13 @@
 """SavedModel and TFLite exports. Each format is a row of `_FORMATS`."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
 from bert_tf import storage
+from bert_tf.devices import exact_float32
 from bert_tf.schema import formats
 from bert_tf.schema.inputs import Inputs, Labels
 from bert_tf.tasks.model import TaskModel
@@ -23,17 +25,25 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     "saved_model": _Format(write_saved_model, next_version, "saved_model.pb"),
+    "fused": _Format(functools.partial(write_saved_model, fused=True), next_version, "saved_model.pb"),
     "tflite": _Format(write_tflite, new_folder, formats.TFLITE.stamp),
 }
 
 
 def export(
-    model: TaskModel, path: str, precision: str, x: "Inputs | None", y: Labels | None, max_loss: float, format: str
+    model: TaskModel,
+    path: str,
+    precision: str,
+    x: "Inputs | None",
+    y: Labels | None,
+    max_loss: float,
+    format: str,
+    fused: bool,
 ) -> str:
     """The arguments are those of `TaskModel.export`, which passes a copy of the model. Returns the new folder."""
-    formats.check_export(format, precision, max_loss, has_data=x is not None)
-    write, place, last = _FORMATS[format]
-    with place(path) as folder, storage.replaced(folder, last) as staged:
+    formats.check_export(format, precision, max_loss, x is not None, fused)
+    write, place, last = _FORMATS["fused" if fused else format]
+    with place(path) as folder, storage.replaced(folder, last) as staged, exact_float32():
         write(
             model, staged, precision, None if precision == "float32" else AccuracyCheck(model.predictor, x, y), max_loss
         )

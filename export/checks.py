@@ -9,11 +9,10 @@ from tensorflow.core.framework import graph_pb2
 
 from bert_tf.errors import InputError, listing
 from bert_tf.runtime.predictor import Predictor
-from bert_tf.runtime.saved_model import GraphModel
+from bert_tf.runtime.saved_model import ONEDNN_OPS, GraphModel
 from bert_tf.schema.inputs import Arrays, Columns, Inputs, Labels, row_count, to_numpy
 from bert_tf.settings import Settings
 
-from .precision import INT8_OP
 from .signatures import Signature
 
 TOLERANCE = 1e-4
@@ -50,7 +49,9 @@ def ops_missing_from_tf_serving(graph: graph_pb2.GraphDef) -> list[str]:
     """The server has no Python, and XLA is switched off in it. `tf.raw_ops` lists core TensorFlow's ops."""
     functions = graph.library.function
     nodes = [*graph.node, *(node for function in functions for node in function.node_def)]
-    ops = {node.op for node in nodes} - STOCK_TEXT_OPS - {INT8_OP} - {function.signature.name for function in functions}
+    ops = (
+        {node.op for node in nodes} - STOCK_TEXT_OPS - ONEDNN_OPS - {function.signature.name for function in functions}
+    )
     missing = {op for op in ops if not hasattr(tf.raw_ops, op) or "PyFunc" in op or op.startswith("Xla")}
     if any("_XlaMustCompile" in part.attr and part.attr["_XlaMustCompile"].b for part in (*nodes, *functions)):
         missing.add("a function with jit_compile=True")

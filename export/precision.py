@@ -17,7 +17,7 @@ from bert_tf.internals import Calls, sublayers, swapped
 from bert_tf.modeling.attention import SelfAttention
 from bert_tf.modeling.encoder import Encoder, FeedForward, TransformerBlock
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normalize, set_policy
-from bert_tf.runtime.saved_model import DENSE, DENSE_GELU, LAYER_NORM
+from bert_tf.runtime.saved_model import DENSE, DENSE_GELU, INT8_OP, LAYER_NORM
 from bert_tf.schema.inputs import Columns
 from bert_tf.tasks.model import TaskModel
 from bert_tf.tokenization.tokenizer import Features
@@ -26,8 +26,6 @@ from bert_tf.training.strategies import computing_in
 from .calibration import LEVELS, Grid, Product, channel_grid, observe, product, shared_grid
 
 _FEW_TOKENS = 64  # Up to here, oneDNN's float32 norm takes longer to wake its threads than the plain one to finish.
-
-INT8_OP = "_QuantizedMatMul"  # oneDNN's. It is private, and only x86 builds of TensorFlow have it.
 
 
 class LayerPrecision:

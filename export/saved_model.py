@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from bert_tf import storage
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
-from bert_tf.runtime.saved_model import open_saved_model
+from bert_tf.runtime.saved_model import fuse_kernels, open_saved_model
 from bert_tf.schema import formats
 from bert_tf.schema.formats import WARMUP_FILE
 from bert_tf.schema.inputs import Arrays
@@ -34,14 +35,16 @@ def next_version(base_path: str) -> Iterator[str]:
 
 
 def write_saved_model(
-    model: TaskModel, folder: Path, precision: str, data: AccuracyCheck | None, max_loss: float
+    model: TaskModel, folder: Path, precision: str, data: AccuracyCheck | None, max_loss: float, fused: bool = False
 ) -> None:
-    settings = model.settings() | {"precision": precision}
-    entry_points = signatures(model) | {SETTINGS_SIGNATURE: settings_signature(settings)}
+    settings = model.settings() | {"precision": precision} | ({"fused": True} if fused else {})
+    entry_points = signatures(model, with_examples=True) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     arithmetic = LayerPrecision(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
     if precision == "int8" and data:
         arithmetic.quantized = int8_layers(model, data.inputs)
     _save(folder, entry_points, arithmetic)
+    if fused:
+        _fuse(folder)
     (folder / WARMUP_FILE).parent.mkdir()
     _write_warmup(folder / WARMUP_FILE, entry_points, short_requests(model))
     verify_export(folder, entry_points, is_exact=data is None)
@@ -62,6 +65,15 @@ def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: LayerPre
     root = tf.Module()
     root.weights = list({each.ref(): each for function in functions.values() for each in function.variables}.values())
     tf.saved_model.save(root, str(folder), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
+
+
+def _fuse(folder: Path) -> None:
+    """In its one MetaGraph, since `tf.saved_model.load` could not choose between two."""
+    file = folder / "saved_model.pb"
+    saved = saved_model_pb2.SavedModel.FromString(file.read_bytes())
+    fuse_kernels(saved.meta_graphs[0].graph_def.library)
+    file.write_bytes(saved.SerializeToString())
+    (folder / "fingerprint.pb").unlink()  # It is of the graph as it was, and no loader needs it.
 
 
 def _cpu_features(precision: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The entry points of an export, and sample requests for each."""
 
+import functools
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from bert_tf.runtime.examples import answer_examples, as_examples, example_signatures
 from bert_tf.schema import formats
 from bert_tf.schema.inputs import Arrays, as_request, strings
 from bert_tf.schema.limits import REPLY_VALUES, VALUE_BYTES, unequal_shapes, wrong_axes
@@ -22,7 +24,7 @@ class Signature(NamedTuple):
     samples: list[Arrays]  # Warm the server up, and check the export. The first also gives the inputs' types.
 
 
-def signatures(model: TaskModel) -> dict[str, Signature]:
+def signatures(model: TaskModel, with_examples: bool = False) -> dict[str, Signature]:
     task, plain = model.task, ["A first request."]
     awkward = ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "A word. " * (model.max_length // 3 + 1)]
     found = {name: Signature(function, []) for name, function in model.signatures().items()}
@@ -35,6 +37,10 @@ def signatures(model: TaskModel) -> dict[str, Signature]:
     features = model.tokenizer(plain, plain if pairs else None, model.max_length)
     ids = {name: features[name].numpy() for name in ("token_ids", "segment_ids")[: 1 + pairs]}
     found[IDS_SIGNATURE].samples.append(ids | {"length": features["padding_mask"].numpy().sum(1, np.int32)})
+    for name, other in example_signatures(task, found).items() if with_examples else ():
+        answer, samples = found[other]
+        function = functools.partial(answer_examples, task, answer, list(samples[0]))
+        found[name] = Signature(function, list(map(as_examples, samples)))
     return {name: _checked(signature) for name, signature in found.items()}
 
 

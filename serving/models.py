@@ -109,7 +109,7 @@ class ModelVersions:
             return
         self.loaded, self._loaded_files[version] = self.loaded | {version: servable}, files
         self._record(version, ModelVersionStatus.AVAILABLE)
-        log.info("Loaded version %d of %s.", version, name)
+        log.info("Loaded version %d of %s, %s.", version, name, servable.runs_as)
 
     def _record(self, version: int, state: int, error: str = "") -> None:
         code = Code.UNKNOWN if error else Code.OK

@@ -8,8 +8,10 @@ import tensorflow as tf
 from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow_serving.apis import get_model_metadata_pb2, model_pb2
 
+from bert_tf.devices import check_gpu_is_usable, describe
 from bert_tf.errors import InputError, listing
 from bert_tf.hardware import CPUS, check_cpu
+from bert_tf.runtime.examples import answer_examples, as_examples, example_signatures
 from bert_tf.runtime.lite import LiteModel, is_lite_folder
 from bert_tf.runtime.saved_model import CALLERS_THREAD, GraphModel
 from bert_tf.schema import formats
@@ -40,6 +42,10 @@ class Servable:
         tags = settings.saved_model_tags.split(",")
         # Left to itself, TensorFlow counts the machine's CPUs, whatever the quota.
         self._graph = LiteGraph(folder, threads) if is_lite else GraphModel(folder, tags, threads or CPUS, between_ops)
+        if not self._graph.needs_cpu:
+            check_gpu_is_usable()
+        precision = stamp.get("precision", "float32") if stamp else "its own precision"
+        self.runs_as = f"on {describe(self._graph.device)}, in {precision}"
         self._offered = {key: value for key, value in self._graph.signatures.items() if not key.startswith("__")}
         is_current = isinstance(self._graph, LiteGraph) or size_check_nodes(self._graph.meta_graph.graph_def.library)
         if is_current and not stamp:
@@ -110,12 +116,16 @@ def _has_open_width(tensor: meta_graph_pb2.TensorInfo) -> bool:
 
 
 class LiteGraph:
-    """Has `GraphModel`'s `signatures` and `run`."""
+    """Stands in for a `GraphModel`."""
+
+    needs_cpu, device = True, "CPU"
 
     def __init__(self, folder: Path, threads: int) -> None:
         threads = threads or min(CPUS, CPUS_PER_BATCH)
         self._model = LiteModel(folder, threads, interpreters=max(CPUS // threads, 1))
         blanks = self._model.blank_requests | {SETTINGS_SIGNATURE: {"text": np.array([b""], object)}}
+        self._over_examples = example_signatures(self._model.task, blanks)
+        blanks |= {name: as_examples(blanks[other]) for name, other in self._over_examples.items()}
         self.signatures = {
             name: meta_graph_pb2.SignatureDef(
                 inputs=self._described(inputs),
@@ -129,6 +139,14 @@ class LiteGraph:
         if signature == SETTINGS_SIGNATURE:
             settings = json.dumps(formats.SAVED_MODEL.stamped(self._model.settings)).encode()
             return {"settings": np.full(inputs["text"].shape, settings, object)}
+        if other := self._over_examples.get(signature):
+
+            def answer(**texts: tf.Tensor) -> Arrays:
+                return self.run(other, {name: values.numpy() for name, values in texts.items()})
+
+            names, serialized = list(self._model.blank_requests[other]), tf.constant(inputs["inputs"], tf.string)
+            outputs = answer_examples(self._model.task, answer, names, serialized)
+            return {name: np.asarray(values) for name, values in outputs.items()}
         try:
             outputs = self._model.run(signature, inputs)
         except InputError as error:
@@ -138,7 +156,7 @@ class LiteGraph:
 
     def _described(self, arrays: Arrays) -> dict[str, meta_graph_pb2.TensorInfo]:
         """The second axis is open, unless it runs over the labels or a vector."""
-        fixed = {"embedding", *(["probabilities"] if "labels" in self._model.settings else [])}
+        fixed = {"embedding", *(["probabilities", "classes"] if "labels" in self._model.settings else [])}
         described = {}
         for name, values in arrays.items():
             shape = [size if axis > 1 or (axis and name in fixed) else None for axis, size in enumerate(values.shape)]

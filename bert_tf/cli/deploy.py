@@ -17,16 +17,16 @@ from bert_tf.serving.settings import ServerSettings
 def export(values: flags.FlagValues) -> None:
     settings = {"pairs": GLUE[values.task].pairs} if values.task in GLUE else {}
     task, load = find_trainable(values.model, task_name(values), settings | typed_flags(values, SETTINGS))
-    formats.check_export(values.format, values.precision, values.max_loss, has_data=bool(values.data))
+    formats.check_export(values.format, values.precision, values.max_loss, bool(values.data), values.fused)
     x, y = read_maybe_labelled(one_source(values.data, DEV, values, task), task) if values.data else (None, None)
 
     start_tensorflow()
-    folder = load().export(values.out, values.precision, x, y, values.max_loss, values.format)
+    folder = load().export(values.out, values.precision, x, y, values.max_loss, values.format, values.fused)
     is_versioned = values.format == "saved_model"
     stored = (formats.SAVED_MODEL if is_versioned else formats.TFLITE).read(folder)
     result = {"path": str(folder)} | ({"version": int(Path(folder).name)} if is_versioned else {})
-    if "measured" in stored:
-        result |= {name: stored[name] for name in ("precision", "cpu_features", "measured") if name in stored}
+    if "measured" in stored or values.fused:
+        result |= {name: stored[name] for name in ("precision", "fused", "cpu_features", "measured") if name in stored}
     print(json.dumps(result))
 
 

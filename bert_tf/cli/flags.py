@@ -133,6 +133,7 @@ _STEP_FLAGS = [
     _recipe_flag("optimizer", "The update rule.", _one_of(*OPTIMIZERS)),
     _recipe_flag("precision", "Of the train step.", _one_of(*PRECISIONS)),
     Flag("xla", "Compile the step with XLA. (default: on a GPU or a TPU)", flags.DEFINE_bool),
+    Flag("steps_per_execution", "Steps between returns to Python. (default: 1; 25 on a TPU)", flags.DEFINE_integer),
     Flag("checkpoint_steps", "Save to OUT/checkpoints this often. The same command resumes.", flags.DEFINE_integer),
     Flag(
         "strategy", "The devices: one, this machine's GPUs, TF_CONFIG's or a TPU.", _one_of(*STRATEGIES), STRATEGIES[0]
@@ -286,6 +287,12 @@ FLAGS = {
             "data",
             "For a lower precision: a file, best with labels, to calibrate and to measure the loss on.",
             _once,
+        ),
+        Flag(
+            "fused",
+            "Use oneDNN's fused kernels: faster in stock TF Serving, but only for x86.",
+            flags.DEFINE_bool,
+            False,
         ),
         Flag("max_loss", "Refuse an export that scores this much below float32.", flags.DEFINE_float, 0.01),
         Flag("pairs", "The model reads two texts. (default: what it was fine-tuned on here)", flags.DEFINE_bool),

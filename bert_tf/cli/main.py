@@ -90,9 +90,12 @@ def start_tensorflow() -> None:
     """It takes seconds, so a command first checks its flags and files."""
     start_log()
     if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or it takes all of every GPU's memory.
         with _stderr_muted(), _importing_quickly():
             tensorflow = importlib.import_module("tensorflow")
             tensorflow.config.list_physical_devices()
+        # For good, since the server's threads would undo each other's `exact_float32`.
+        tensorflow.config.experimental.enable_tensor_float_32_execution(False)
         tensorflow.get_logger().setLevel(logging.WARNING)
 
 

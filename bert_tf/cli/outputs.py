@@ -36,8 +36,10 @@ def check_folders(values: flags.FlagValues, adapter_out: str | None = None) -> N
 def claimed(values: flags.FlagValues, adapter_out: str | None = None) -> "Iterator[tf.distribute.Strategy]":
     """Start TensorFlow, and hold the folders for a whole run. One that is in use or not writable is refused now."""
     start_tensorflow()
+    from bert_tf.devices import check_gpu_is_usable
     from bert_tf.training.strategies import create_strategy, is_chief
 
+    check_gpu_is_usable()
     strategy = create_strategy(values.strategy, values.tpu)
     with contextlib.ExitStack() as stack:
         for folder in filter(None, (values.out, adapter_out)):

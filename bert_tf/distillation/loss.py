@@ -16,7 +16,7 @@ from bert_tf.tasks.model import TaskModel
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.training.batching import IGNORED, Batch, Data, mapped
 from bert_tf.training.resume import weights_checksum
-from bert_tf.training.strategies import computing_in, is_tpu
+from bert_tf.training.strategies import computing_in, is_alone
 
 MAX_CACHE_BYTES = 2 * 2**30
 _ALIGNING_TOKENS = 2048
@@ -73,8 +73,7 @@ class DistillationLoss(CompiledLoss):
         """
         student = self.model
         self._align(for_step(student, student.token_batches(data, batch_size, seed)))
-        is_alone = student.strategy.num_replicas_in_sync == 1 and not is_tpu(student.strategy)
-        if student.has_token_targets or not is_alone or not isinstance(data, LabelledData):
+        if student.has_token_targets or not is_alone(student.strategy) or not isinstance(data, LabelledData):
             return batches
         if steps * batch_size <= 1.5 * (rows := len(data.targets)):
             return batches

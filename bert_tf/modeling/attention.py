@@ -77,6 +77,10 @@ class StaticLayout:
         tokens = tf.reshape(tf.gather(self._token_of_cell(), positions, batch_dims=1), [-1])
         return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config, positions)
 
+    def unpacked(self) -> "StaticLayout":
+        """The same tokens, on the grid that the caller gave."""
+        return self
+
     def _visible(self, queries: "StaticLayout") -> tf.Tensor:
         return _down(queries._example_ids) == _across(self._example_ids)
 
@@ -87,30 +91,71 @@ class StaticLayout:
         return tf.reshape(tf.range(self._batch * self._length), [self._batch, self._length])
 
 
-class GatheredLayout(StaticLayout):
-    """Only the real tokens of a padded batch, one example a row. Their number depends on the data."""
+class ScatteredLayout(StaticLayout):
+    """A padded batch, one example a row, whose tokens lie anywhere in the flat matrix."""
 
-    def __init__(self, padding_mask: tf.Tensor, config: BertConfig) -> None:
+    def __init__(self, padding_mask: tf.Tensor, config: BertConfig, tokens: tf.Tensor) -> None:
+        """`tokens` numbers each cell's token. A padding cell may name any, as the attention bias hides it."""
         super().__init__(tf.cast(padding_mask, tf.int32), config)
-        # Column 0 is always computed, so that a row of pure padding still has a token to point at.
-        computed = tf.reshape(padding_mask | (tf.range(self._length) == 0), [-1])
-        cells = tf.cast(tf.where(computed)[:, 0], tf.int32)
-        self._cell_of_token = tf.pad(cells, [[0, self._spare_tokens(tf.size(cells))]])
-        # A padding cell repeats the token before it, and the attention bias hides it.
-        self._tokens = tf.reshape(tf.cumsum(tf.cast(computed, tf.int32)) - 1, [self._batch, self._length])
-
+        self._tokens, count = tokens, config.num_attention_heads
         # Moving one head of one token at a time pads and transposes in a single gather.
-        count = config.num_attention_heads
-        heads = tf.range(count)
-        row, column = self._cell_of_token // self._length, self._cell_of_token % self._length
-        self._to_grid = self._tokens[:, None, :] * count + heads[:, None]  # [batch, heads, length]
-        self._from_grid = (row[:, None] * count + heads) * self._length + column[:, None]  # [tokens, heads]
-
-    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
-        return tf.gather(tf.reshape(grid, [-1]), self._cell_of_token)
+        self._to_grid = tokens[:, None, :] * count + tf.range(count)[:, None]  # [batch, heads, length]
 
     def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
         return tf.gather(tf.reshape(hidden, [-1, self._config.head_size]), self._to_grid)
+
+    def positions_of(self, queries: StaticLayout) -> tf.Tensor:
+        return queries._columns + tf.zeros_like(queries._example_ids)
+
+    def _visible(self, queries: StaticLayout) -> tf.Tensor:
+        return self._example_ids[:, None, :] > 0
+
+    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
+        return tf.gather(hidden, self._tokens)
+
+    def _token_of_cell(self) -> tf.Tensor:
+        return self._tokens
+
+
+class PackedLayout(StaticLayout):
+    """The real tokens of a padded batch, laid out in a smaller grid with several examples in a row."""
+
+    def __init__(self, padding_mask: tf.Tensor, packing: tf.Tensor, config: BertConfig) -> None:
+        """`packing` says for each cell of that grid which cell of the batch it holds, or is -1."""
+        self._padding_mask, self._width = padding_mask, tf.shape(padding_mask)[1]
+        self._cells = tf.reshape(packing, [-1])
+        super().__init__(packing // self._width + 1, config)
+
+    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(grid, [-1]), tf.maximum(self._cells, 0))
+
+    def position_ids(self) -> tf.Tensor:
+        return tf.maximum(self._cells, 0) % self._width
+
+    def unpacked(self) -> StaticLayout:
+        mask, count = self._padding_mask, tf.size(self._cells)
+        tokens = tf.math.unsorted_segment_sum(tf.range(count), self._cells, tf.size(mask))
+        # If all padding named one token, the gradients of a gather would wait for each other there.
+        tokens = tf.where(tf.reshape(mask, [-1]), tokens, tf.range(tf.size(mask)) % count)
+        return ScatteredLayout(mask, self._config, tf.reshape(tokens, tf.shape(mask)))
+
+
+class GatheredLayout(ScatteredLayout):
+    """Only the real tokens of a padded batch. Their number depends on the data."""
+
+    def __init__(self, padding_mask: tf.Tensor, config: BertConfig) -> None:
+        batch, length = tf.unstack(tf.shape(padding_mask))
+        # Column 0 is always computed, so that a row of pure padding still has a token to point at.
+        computed = tf.reshape(padding_mask | (tf.range(length) == 0), [-1])
+        # A padding cell repeats the token before it.
+        super().__init__(padding_mask, config, tf.reshape(tf.cumsum(tf.cast(computed, tf.int32)) - 1, [batch, length]))
+        cells = tf.cast(tf.where(computed)[:, 0], tf.int32)
+        self._cell_of_token = tf.pad(cells, [[0, self._spare_tokens(tf.size(cells))]])
+        row, column, count = self._cell_of_token // length, self._cell_of_token % length, config.num_attention_heads
+        self._from_grid = (row[:, None] * count + tf.range(count)) * length + column[:, None]  # [tokens, heads]
+
+    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
+        return tf.gather(tf.reshape(grid, [-1]), self._cell_of_token)
 
     def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
         heads = tf.gather(tf.reshape(grid, [-1, self._config.head_size]), self._from_grid)
@@ -122,15 +167,6 @@ class GatheredLayout(StaticLayout):
     def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
         """oneDNN compiles a kernel for each number of tokens, so that is rounded up with copies that nothing reads."""
         return -count % tf.where(count > 64, 16, 2)
-
-    def _visible(self, queries: StaticLayout) -> tf.Tensor:
-        return self._example_ids[:, None, :] > 0
-
-    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
-        return tf.gather(hidden, self._tokens)
-
-    def _token_of_cell(self) -> tf.Tensor:
-        return self._tokens
 
 
 class TrainingLayout(GatheredLayout):
@@ -154,13 +190,13 @@ class TrainingLayout(GatheredLayout):
         return tf.custom_gradient(lambda values: (merge(values), gradient))(grid)
 
 
-def choose_layout(
-    padding_mask: tf.Tensor, example_ids: tf.Tensor | None, config: BertConfig, training: bool
-) -> StaticLayout:
-    """Packed rows and code that XLA is compiling get the static layout; everything else the gathered one."""
-    padding_mask = tf.cast(padding_mask, tf.bool)
-    if example_ids is not None:
-        return StaticLayout(tf.where(padding_mask, tf.cast(example_ids, tf.int32), 0), config)
+def choose_layout(inputs: dict[str, tf.Tensor], config: BertConfig, training: bool) -> StaticLayout:
+    """Packed rows and code that XLA is compiling get a static layout; everything else the gathered one."""
+    padding_mask = tf.cast(inputs["padding_mask"], tf.bool)
+    if "packing" in inputs:
+        return PackedLayout(padding_mask, inputs["packing"], config)
+    if "example_ids" in inputs:
+        return StaticLayout(tf.where(padding_mask, tf.cast(inputs["example_ids"], tf.int32), 0), config)
     if is_under_xla():
         return StaticLayout(tf.cast(padding_mask, tf.int32), config)
     return (TrainingLayout if training else GatheredLayout)(padding_mask, config)

@@ -125,7 +125,8 @@ class Encoder(keras.Layer):
     ) -> dict[str, tf.Tensor]:
         """Encode `token_ids`, `padding_mask` and, for pairs, `segment_ids`, each `[batch, length]`.
 
-        Two more inputs are optional. `example_ids` numbers, from 1, the examples that are packed into a row.
+        More inputs are optional. `example_ids` numbers, from 1, the examples that are packed into a row. Or the rows
+        are examples, and the encoder packs them itself into the grid `packing`, which lists the cells of the batch.
         `positions`, `[batch, n]`, names the only columns whose output is wanted.
 
         Returns `sequence_output`, `[batch, length or n, hidden]`, and the pooler's view of its first column,
@@ -137,7 +138,7 @@ class Encoder(keras.Layer):
         token_ids = inputs["token_ids"]
         if "example_ids" not in inputs and (token_ids.shape[1] or 0) > (limit := self.config.max_position_embeddings):
             raise InputError(f"the rows have {token_ids.shape[1]} tokens, but this model has only {limit} positions")
-        layout = choose_layout(inputs["padding_mask"], inputs.get("example_ids"), self.config, dropout.in_training)
+        layout = choose_layout(inputs, self.config, dropout.in_training)
         segment_ids = layout.flatten(inputs.get("segment_ids", tf.zeros_like(token_ids)))
         embedded = self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)
         states = [embedded if self.projection is None else self.projection(embedded)]
@@ -147,14 +148,14 @@ class Encoder(keras.Layer):
             states.append(block(states[-1], states[-1], pattern=pattern, dropout=dropout))
 
         # Nothing attends to the last block's output, so it is computed only where it is read.
-        context = states[-1]
+        context, given = states[-1], layout.unpacked()
+        unflatten = given.unflatten
         if "positions" in inputs:
-            tokens, queries = layout.select(tf.cast(inputs["positions"], tf.int32))
+            tokens, queries = given.select(tf.cast(inputs["positions"], tf.int32))
             states = [tf.gather(hidden, tokens) for hidden in states]
-            pattern = AttentionPattern(queries, layout, self.compute_dtype)
+            pattern, unflatten = AttentionPattern(queries, given, self.compute_dtype), queries.unflatten
         states.append(self.blocks[-1](states[-1], context, pattern=pattern, dropout=dropout))
 
-        unflatten = pattern.queries.unflatten
         outputs = {"sequence_output": unflatten(LayerChoice(layers, len(self.blocks))(states))}
         if self.pooler is not None:
             outputs["pooled_output"] = self.pooler(unflatten(states[-1])[:, 0])

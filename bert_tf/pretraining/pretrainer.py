@@ -33,7 +33,7 @@ from bert_tf.tokenization.tokenizer import Features, Tokenizer
 from bert_tf.tokenization.vocabulary import ENCODING_FILE, check_unknown
 from bert_tf.training.batching import Batch, own_errors
 from bert_tf.training.resume import Checkpoints
-from bert_tf.training.strategies import is_chief
+from bert_tf.training.strategies import is_chief, on_this_host
 from bert_tf.training.trainer import Plan, Trainer
 
 SCORED_TOKENS = 100_000
@@ -116,6 +116,7 @@ class Pretrainer(Trainer):
                 log.warning("%s has no %s head, so a new one starts from random weights.", checkpoint.name, head)
         return model
 
+    @on_this_host
     def fit(
         self,
         corpus: Corpus,
@@ -191,6 +192,7 @@ class Pretrainer(Trainer):
                     verbose=0,
                 )
 
+    @on_this_host
     def evaluate(self, corpus: Corpus, most_tokens: int = SCORED_TOKENS, **changes: Setting) -> Scores:
         """The objective's losses and accuracies, and `perplexity`, on the same sample of the corpus every time.
 

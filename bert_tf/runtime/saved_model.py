@@ -15,6 +15,7 @@ from tensorflow.core.framework import function_pb2, node_def_pb2
 from tensorflow.core.protobuf import config_pb2
 
 from bert_tf import internals
+from bert_tf.devices import default_device, exact_float32
 from bert_tf.errors import InputError
 from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has, is_x86
 from bert_tf.runtime.predictor import Predictor
@@ -33,6 +34,10 @@ DENSE = "bert_tf.dense"  # (values, kernel, bias)
 DENSE_GELU = "bert_tf.dense_gelu"
 LAYER_NORM = "bert_tf.layer_norm:"  # (values, gamma, beta). The epsilon follows the colon.
 
+# They are private, only x86 builds of TensorFlow have them, and they run only on the CPU.
+INT8_OP, _PRODUCT_OP, _NORM_OP = "_QuantizedMatMul", "_MklNativeFusedMatMul", "_MklLayerNorm"
+ONEDNN_OPS = {INT8_OP, _PRODUCT_OP, _NORM_OP}
+
 _FUSED_OPS = {DENSE: [b"BiasAdd"], DENSE_GELU: [b"BiasAdd", b"GeluExact"]}
 
 
@@ -49,16 +54,17 @@ class GraphModel:
     ) -> None:
         """With `fuse=False` the graph runs just as stock TF Serving has it."""
         formats.SAVED_MODEL.verify(folder)
-        config = config_pb2.ConfigProto(
-            intra_op_parallelism_threads=intra_op_threads, inter_op_parallelism_threads=inter_op_threads
-        )
-        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         try:
             loader = internals.saved_model_loader(folder)
+            library = loader.get_meta_graph_def_from_tags(tags).graph_def.library
+            self.needs_cpu = any(node.op in ONEDNN_OPS for function in library.function for node in function.node_def)
+            self.device = "CPU" if self.needs_cpu else default_device()
             if fuse:
-                library = loader.get_meta_graph_def_from_tags(tags).graph_def.library
                 remove_size_checks(library)
+            if fuse and self.device == "CPU" and is_x86() and internals.has_onednn():
                 fuse_kernels(library)
+            config = session_config(self.device, intra_op_threads, inter_op_threads)
+            self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
             self.meta_graph = loader.load(self._session, tags)
         except (OSError, DecodeError, RuntimeError, ValueError, tf.errors.OpError) as error:
             reason = str(error).strip().splitlines()[0]
@@ -66,6 +72,7 @@ class GraphModel:
         self.signatures = self.meta_graph.signature_def
         self._runners: dict[str, Runner] = {}
 
+    @exact_float32()
     def run(self, signature: str, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Strings go in and come out as bytes."""
         if signature not in self._runners:
@@ -84,10 +91,17 @@ class GraphModel:
         }
 
 
+def session_config(device: str, intra_op_threads: int, inter_op_threads: int) -> config_pb2.ConfigProto:
+    return config_pb2.ConfigProto(
+        intra_op_parallelism_threads=intra_op_threads,
+        inter_op_parallelism_threads=inter_op_threads,
+        device_count={"GPU": int(device == "GPU")},
+        allow_soft_placement=True,  # The ops on strings have no GPU kernels.
+        gpu_options={"allow_growth": True},
+    )
+
+
 def fuse_kernels(library: function_pb2.FunctionDefLibrary) -> None:
-    on_x86 = is_x86() and not tf.config.get_visible_devices("GPU")
-    if not (on_x86 and internals.has_onednn()):
-        return
     types = {tf.float32, *([tf.bfloat16] if cpu_has(BFLOAT16_FEATURES) else [])}
     marked = {
         function.signature.name: mark
@@ -113,10 +127,10 @@ def _replace(node: node_def_pb2.NodeDef, mark: str) -> str:
         del node.attr[name]
     node.attr["T"].type = dtype
     if mark.startswith(LAYER_NORM):
-        node.op = "_MklLayerNorm"
+        node.op = _NORM_OP
         node.attr["epsilon"].f = float(mark.removeprefix(LAYER_NORM))
         return "y"
-    node.op = "_MklNativeFusedMatMul"
+    node.op = _PRODUCT_OP
     node.attr["_kernel"].s = b"MklNameChangeOp"
     node.attr["is_filter_const"].b = True
     node.attr["num_args"].i = 1

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Classification(LabelTask, TextTask):
-    name = "classify"
+    name = serving_method = "classify"
     metrics = ("accuracy", "f1", "matthews")
     description = "single-label classification"
     layout = "classify"

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MultiLabelClassification(LabelTask, TextTask):
     name = "multi_label"
+    serving_method = "classify"
     metrics = ("accuracy", "f1", "macro_f1")
     listed = ("labels", "scores")
     description = "multi-label classification"

@@ -24,7 +24,7 @@ SCORE_RANGES = {"identity": (-math.inf, math.inf), "sigmoid": (0, 1), "tanh": (-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(TextTask):
-    name = "regress"
+    name = serving_method = "regress"
     metrics = ("pearson", "spearman", "mean_squared_error")
     layout = "regress"
     takes_over = ("classify",)

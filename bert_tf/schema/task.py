@@ -65,6 +65,7 @@ class Task:
     streams: ClassVar[bool] = True  # Labels can be checked without their texts, and so may come from `tf.data`.
     metrics: ClassVar[tuple[str, ...]]
     export_metric: ClassVar[str | None] = None  # By which an export's loss is measured, if not by the first.
+    serving_method: ClassVar[str] = ""  # TF Serving's call over `tf.Example` that suits it: "classify" or "regress".
     has_classes: ClassVar[bool] = False
     # What the logits describe, for a student to follow: "classes", "flags" or a "value". None cannot be distilled.
     distribution: ClassVar[str | None] = None

@@ -15,11 +15,12 @@ from bert_tf.runtime.predictor import Verbosity
 from bert_tf.schema.inputs import is_dataset
 from bert_tf.schema.labels import LabelledData
 from bert_tf.settings import Settings
-from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features
+from bert_tf.tokenization.tokenizer import Features
 from bert_tf.tokenization.vocabulary import check_unknown
-from bert_tf.training.batching import IGNORED, Batch, Data, EpochSummary, summarize, with_static_width
+from bert_tf.training.batching import IGNORED, Batch, Data, EpochSummary, mapped, summarize
 from bert_tf.training.recipe import Recipe, check_metric
 from bert_tf.training.resume import Checkpoints, EpochScores
+from bert_tf.training.strategies import is_tpu
 from bert_tf.training.trainer import Plan
 
 if TYPE_CHECKING:
@@ -133,7 +134,7 @@ class FineTuning:
         model, recipe = self._model, self._recipe
         if self._validation is None:
             return
-        batches = for_step(model, model.token_batches(self._validation, batch_size or recipe.batch_size, None))
+        batches = for_scoring(model, model.token_batches(self._validation, batch_size or recipe.batch_size, None))
         self._keras_arguments = {"validation_data": batches, "validation_steps": steps, "validation_freq": frequency}
         if recipe.keep_best or (model.evaluates_answers and steps is None):
             data = self._validation.in_memory()
@@ -171,13 +172,12 @@ class FineTuning:
         with frozen(model.encoder, recipe.freeze_layers):
             history = model.run_steps(
                 self._loss,
-                lambda step: for_step(model, batches.repeat().skip(step - plan.first_step)),
+                lambda step: for_step(model, batches.repeat().skip(step - plan.first_step), by_target),
                 recipe,
                 plan,
                 checkpoints,
                 self._callbacks,
                 verbose=verbose,
-                class_weight=by_target,
                 **self._keras_arguments,
             )
         model.review_training(for_step(model, batches))
@@ -209,19 +209,29 @@ class FineTuning:
         return Checkpoints(self._checkpoint_folder, recipe.checkpoint_steps, settings)
 
 
-def for_step(model: "TaskModel", batches: tf.data.Dataset) -> tf.data.Dataset:
-    """Without what the step does not read; and for XLA, padded to one of a few widths."""
+def for_step(
+    model: "TaskModel", batches: tf.data.Dataset, class_weights: Mapping[int, float] | None = None
+) -> tf.data.Dataset:
+    """Without what the step does not read. `class_weights` has a weight for each target from 0 on."""
 
     def shaped(features: Features, targets: tf.Tensor, *weights: tf.Tensor) -> Batch:
         features = {name: values for name, values in features.items() if name != "truncated"}
-        if model.needs_static_shapes:
-            features |= {
-                name: with_static_width(features[name]) for name in features if name in (*TOKEN_GRIDS, "positions")
-            }
-            targets = with_static_width(targets, IGNORED) if model.has_padded_targets else targets
+        if model.needs_static_shapes:  # This gives every example as many rows of tokens.
+            features = model.take_features(features, tf.range(tf.shape(targets)[0]))
+        if class_weights:
+            factors = tf.gather([float(class_weights[target]) for target in sorted(class_weights)], targets)
+            weights = (factors * tf.cast(weights[0], tf.float32) if weights else factors,)
         return (features, targets, *weights)
 
-    return batches.map(shaped).prefetch(2)
+    return mapped(batches, shaped).prefetch(2)
+
+
+def for_scoring(model: "TaskModel", batches: tf.data.Dataset) -> tf.data.Dataset:
+    """A TPU compiles the scoring too, so there the batches get one width."""
+    batches = for_step(model, batches)
+    return (
+        mapped(batches, lambda *batch: model.with_width(batch, model.max_length)) if is_tpu(model.strategy) else batches
+    )
 
 
 def _checksums(found: EpochSummary) -> dict[str, int]:

@@ -25,6 +25,7 @@ from bert_tf.checkpoints.encoder import (
 )
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG
+from bert_tf.devices import exact_float32
 from bert_tf.errors import InputError
 from bert_tf.modeling.heads import DenseHead, Head, Weights, layer_weights
 from bert_tf.modeling.layers import Dropout, set_policy
@@ -34,10 +35,12 @@ from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.metrics import Report, Scores
 from bert_tf.schema.task import DEFAULT_SIGNATURE, IDS_SIGNATURE, PAIRS_SIGNATURE, TOKENIZE_SIGNATURE, Task
 from bert_tf.settings import Settings, given
-from bert_tf.tasks.fitting import CompiledLoss, FineTuning, for_step
+from bert_tf.tasks.fitting import CompiledLoss, FineTuning, for_scoring
 from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features, Tokenizer
-from bert_tf.training.batching import Data, example_batches, in_length_groups, mapped
+from bert_tf.training.batching import IGNORED, Batch, Data, example_batches, in_length_groups, mapped, padded_to
+from bert_tf.training.masking import mask_count
 from bert_tf.training.recipe import Recipe, take_changes
+from bert_tf.training.strategies import on_this_host
 from bert_tf.training.trainer import Trainer
 
 Answers = dict[str, tf.Tensor]  # A task's outputs by name, each with a row per example.
@@ -102,7 +105,7 @@ class TaskModel[TaskType: Task](Trainer):
         self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()
     ) -> tuple[tf.Tensor, Features]:
         """The logits, and the encoder's outputs."""
-        tokens = {name: features[name] for name in (*TOKEN_GRIDS, "example_ids") if name in features}
+        tokens = {name: features[name] for name in (*TOKEN_GRIDS, "example_ids", "packing") if name in features}
         if (positions := self.head.positions(features)) is not None:
             tokens["positions"] = positions
         encoded = self.encoder(tokens, dropout=dropout, layers=self.head.layer_choice, hidden_layers=hidden_layers)
@@ -278,6 +281,8 @@ class TaskModel[TaskType: Task](Trainer):
         """Like `score`, with a score for each class, the confusion matrix and the mistakes."""
         return self.predictor.report(x, y)
 
+    @on_this_host
+    @exact_float32()
     def run(self, signature: str, request: Arrays) -> Arrays:
         """Call one of the signatures that an export has, with its dense inputs."""
         return to_numpy(self._traced(signature, tuple(sorted(input_specs(request).items())))(**request))
@@ -288,6 +293,7 @@ class TaskModel[TaskType: Task](Trainer):
 
     # Training.
 
+    @on_this_host
     def fit(
         self,
         x: Inputs,
@@ -320,6 +326,7 @@ class TaskModel[TaskType: Task](Trainer):
         max_length: int | None = None,
         precision: str | None = None,
         xla: bool | None = None,
+        steps_per_execution: int | None = None,
         seed: int | None = None,
         checkpoint_steps: int | None = None,
         keep_best: str | None = None,
@@ -360,6 +367,7 @@ class TaskModel[TaskType: Task](Trainer):
             max_length: Changes the model's.
             precision: Of the train step: "auto", "float32", "bfloat16" or "float16".
             xla: Whether to compile the step.
+            steps_per_execution: Steps between two returns to Python, and so between two calls of the callbacks.
             seed: Fixes the order of the rows and dropout.
             checkpoint_steps: Steps between checkpoints.
             keep_best: A metric. The epoch that is best on the validation data is kept.
@@ -372,6 +380,7 @@ class TaskModel[TaskType: Task](Trainer):
         run.validate_with(validation_batch_size, validation_steps, validation_freq)
         return run.train(training, shuffle, class_weight, initial_epoch, steps_per_epoch, verbose)
 
+    @on_this_host
     def evaluate(
         self,
         x: Inputs,
@@ -391,13 +400,21 @@ class TaskModel[TaskType: Task](Trainer):
         if from_fit:  # Keras's `fit` asks for the batches that it already holds.
             return keras.Model.evaluate(self, x, **options, **from_fit)
         data = self.predictor.labelled(x, y, sample_weight)
-        batches = for_step(self, self.token_batches(data, batch_size or Recipe.batch_size, None))
+        batches = for_scoring(self, self.token_batches(data, batch_size or Recipe.batch_size, None))
         results = keras.Model.evaluate(self, batches, **options)
         if not self.evaluates_answers or steps:
             return results
         scores = self.predictor.report_on(data.in_memory()).metrics
         scores = {name: scores[name] for name in self.task.metrics}
         return results | scores if return_dict else [*keras.tree.flatten(results), *scores.values()]
+
+    def with_width(self, batch: Batch, width: int | tf.Tensor) -> Batch:
+        (features, targets, *weights), width = batch, tf.minimum(width, self.max_length)
+        features = features | {name: padded_to(features[name], width) for name in TOKEN_GRIDS}
+        if "positions" in features:  # Those of masked tokens, which the targets follow.
+            width = mask_count(width)
+            features["positions"] = padded_to(features["positions"], width)
+        return features, padded_to(targets, width, IGNORED) if self.has_padded_targets else targets, *weights
 
     def step_loss(self) -> CompiledLoss:
         return CompiledLoss(self)
@@ -415,6 +432,7 @@ class TaskModel[TaskType: Task](Trainer):
 
     # Saving.
 
+    @on_this_host
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read. Adapters are merged."""
         encoder = self.merged_copy().encoder if self.encoder.lora_rank else self.encoder
@@ -434,6 +452,7 @@ class TaskModel[TaskType: Task](Trainer):
                 return super().save(aside, **options)
         return super().save(filepath, overwrite, zipped, **options)
 
+    @on_this_host
     def export(
         self,
         base_path: str | Path,
@@ -442,6 +461,7 @@ class TaskModel[TaskType: Task](Trainer):
         y: Labels | None = None,
         max_loss: float = 0.01,
         format: str = "saved_model",
+        fused: bool = False,
     ) -> Path | str:
         """Write a checked export of a copy of the model, and return its folder; a URL as a string.
 
@@ -452,9 +472,10 @@ class TaskModel[TaskType: Task](Trainer):
             y: Their labels. Without them, the export is compared with float32's own answers.
             max_loss: An export that scores this much below float32 is refused.
             format: "saved_model" or "tflite".
+            fused: Whether a SavedModel gets oneDNN's fused kernels, which are faster but run only on x86 CPUs.
         """
         exporting = importlib.import_module("bert_tf.export")
-        folder = exporting.export(self.merged_copy(), storage.join(base_path), precision, x, y, max_loss, format)
+        folder = exporting.export(self.merged_copy(), storage.join(base_path), precision, x, y, max_loss, format, fused)
         return folder if storage.is_remote(folder) else Path(folder)
 
     def merged_copy(self) -> Self:

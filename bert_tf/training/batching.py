@@ -28,7 +28,6 @@ IGNORED = -1  # The target of a token that has none.
 _GROUP_TOKENS = 4096
 _GROUP_PADDED_SCORES = 2**17
 _GROUP_WIDTH_STEP = 16  # Attention is faster on whole vectors, and oneDNN compiles a kernel for each width.
-_STATIC_WIDTH_STEP = 32
 _GROUPING = contextvars.ContextVar("grouping", default=True)
 
 _SAMPLED_BATCHES = 400
@@ -61,7 +60,7 @@ def in_length_groups(function: Callable[[Features], tf.Tensor], features: Featur
         fits = (tf.cumsum(waiting) <= _GROUP_TOKENS) & (tf.cumsum(width**2 - waiting**2) <= _GROUP_PADDED_SCORES)
         end = done + tf.maximum(tf.reduce_sum(tf.cast(fits, tf.int32)), 1)
         group = {name: tf.gather(values, order[done:end])[:, :width] for name, values in grids.items()}
-        group = {name: _widened(values, _GROUP_WIDTH_STEP) for name, values in group.items()}
+        group = {name: padded_to(values, width + -width % _GROUP_WIDTH_STEP) for name, values in group.items()}
         return end, outputs.write(outputs.size(), function(group))
 
     parts = tf.TensorArray(tf.float32, 1, dynamic_size=True, infer_shape=False, element_shape=[None, size])
@@ -118,13 +117,8 @@ def window_batches(chunks: tf.data.Dataset, batch_size: int, shuffle_seed: int |
     return batches.map(lambda features, targets, *weights: (features, targets + IGNORED, *weights))
 
 
-def with_static_width(grid: tf.Tensor, filler: int = 0) -> tf.Tensor:
-    """Pad to one of a few widths, since XLA compiles anew for each shape."""
-    return _widened(grid, _STATIC_WIDTH_STEP, filler)
-
-
-def _widened(grid: tf.Tensor, step: int, filler: int = 0) -> tf.Tensor:
-    return tf.pad(grid, [[0, 0], [0, -tf.shape(grid)[1] % step]], constant_values=tf.cast(filler, grid.dtype))
+def padded_to(grid: tf.Tensor, width: tf.Tensor, filler: int = 0) -> tf.Tensor:
+    return tf.pad(grid, [[0, 0], [0, width - tf.shape(grid)[1]]], constant_values=tf.cast(filler, grid.dtype))
 
 
 class _Column:

@@ -11,6 +11,10 @@ from bert_tf.training.batching import IGNORED
 _SPAN_ODDS = 0.8 ** np.arange(10, dtype=np.float32)
 
 
+def mask_count(tokens: tf.Tensor, share: float = MASKED_SHARE) -> tf.Tensor:
+    return tf.maximum(tf.cast(tf.round(tf.cast(tokens, tf.float32) * share), tf.int32), 1)
+
+
 def choose_positions(
     maskable: tf.Tensor, seed: tf.Tensor, share: float = MASKED_SHARE, units: tf.Tensor | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -18,14 +22,10 @@ def choose_positions(
 
     Returns their columns as `[batch, n]`, and which of those are real. `n` depends on the width alone.
     """
-
-    def count(tokens: tf.Tensor) -> tf.Tensor:
-        return tf.maximum(tf.cast(tf.round(tf.cast(tokens, tf.float32) * share), tf.int32), 1)
-
     draws = tf.random.stateless_uniform(tf.shape(maskable), seed)
     draws = draws if units is None else tf.gather(draws, units, batch_dims=1)
-    draws, positions = tf.math.top_k(tf.where(maskable, draws, -1.0), count(tf.shape(maskable)[1] - 2))
-    counts = count(tf.reduce_sum(tf.cast(maskable, tf.int32), axis=1, keepdims=True))
+    draws, positions = tf.math.top_k(tf.where(maskable, draws, -1.0), mask_count(tf.shape(maskable)[1] - 2, share))
+    counts = mask_count(tf.reduce_sum(tf.cast(maskable, tf.int32), axis=1, keepdims=True), share)
     real = (tf.range(tf.shape(positions)[1]) < counts) & (draws >= 0)
     return tf.where(real, positions, 0), real
 

@@ -29,18 +29,20 @@ class StepRecipe:
     max_length: int | None = None  # None keeps the model's.
     precision: str = "auto"  # Of the train step. "auto" is bfloat16 where the hardware has it.
     xla: bool | None = None  # None follows `compile`, which turns it on for GPUs and TPUs.
+    steps_per_execution: int | None = None  # None follows `compile`, or on a TPU is 25.
     seed: int | None = None  # None draws one from the state that `keras.utils.set_random_seed` sets.
     checkpoint_steps: int = 500
 
     def __post_init__(self) -> None:
         self._positive("max_steps", "batch_size", "accumulation_steps", "learning_rate", "clip_norm", "max_length")
-        self._positive("checkpoint_steps")
+        self._positive("checkpoint_steps", "steps_per_execution")
         self._at_most(warmup_fraction=1, weight_decay=1, seed=2**31 - 1, accumulation_steps=self.batch_size)
         self._one_of(precision=PRECISIONS, optimizer=OPTIMIZERS)
 
     def deciding(self) -> Settings:
         """The settings on which the trained weights depend."""
-        return {name: value for name, value in vars(self).items() if name not in ("checkpoint_steps", "xla")}
+        free = ("checkpoint_steps", "xla", "steps_per_execution")
+        return {name: value for name, value in vars(self).items() if name not in free}
 
     def _positive(self, *names: str) -> None:
         for name in names:

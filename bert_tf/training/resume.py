@@ -24,7 +24,7 @@ from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.metrics import Scores
 from bert_tf.settings import Settings
 from bert_tf.storage import TERMINATED
-from bert_tf.training.batching import Batch
+from bert_tf.training.feeding import BatchesFrom, calls, prefetched
 from bert_tf.training.optimizer import named_state
 from bert_tf.training.step import Logs, StepFunction
 from bert_tf.training.strategies import from_all_workers, is_chief
@@ -194,9 +194,9 @@ class Run:
         scores: EpochScores | None,
     ) -> None:
         self.step = self._saved_step = step
-        self._model, self._total_steps, self._epoch_steps = model, total_steps, epoch_steps
+        self._model, self._steps, self._epoch_steps = model, range(step, total_steps), epoch_steps
         self._checkpoints, self._scores = checkpoints, scores
-        self._function = StepFunction(model, model.train_step)
+        self._function = StepFunction(model, model.train_step, model.jit_compile, model.loops_on_device)
         self._keras_step = step  # Keras starts at the beginning of an epoch, so after resuming it is behind.
         self._is_terminated = False
 
@@ -222,18 +222,32 @@ class Run:
         self._keras_step = saved.step - saved.step % self._epoch_steps
         return saved.step
 
-    def __call__(self, iterator: Iterator[Batch]) -> Logs:
-        epoch_end = (self._keras_step // self._epoch_steps + 1) * self._epoch_steps
-        self._keras_step = min(self._keras_step + self._model.steps_per_execution, epoch_end, self._total_steps)
+    @contextlib.contextmanager
+    def fed(self, batches_from: BatchesFrom) -> Iterator[None]:
+        def counts(step: int, end: int) -> Iterator[int]:
+            while end < self._steps.stop:
+                if (end := self._call_end(end)) > step:
+                    yield end - step
+                    step = end
+
+        coming = calls(self._model, batches_from, self._steps, self.step, counts(self.step, self._keras_step))
+        with prefetched(coming) as self._calls:
+            yield
+
+    def __call__(self, _: object) -> Logs:
+        self._keras_step = self._call_end(self._keras_step)
         if self._keras_step <= self.step:
             return {}
         # Saving before a step, not after one, puts the scoring at an epoch's end into the checkpoint.
         self._save_if_due()
-        logs = self._function(iterator, self._keras_step - self.step)
+        if not (ready := next(self._calls)):
+            raise StopIteration  # Keras warns that the data ran out.
+        for batch, spec in ready:
+            logs = self._function.run(batch, spec)
         self.step = self._keras_step
         if not math.isfinite(logs["loss"]):
             raise self._diverged(f"the loss became {float(logs['loss'])}")
-        if self.step == self._total_steps:
+        if self.step == self._steps.stop:
             self._check_weights()
             self._model.stop_training = True
         return logs
@@ -251,6 +265,11 @@ class Run:
                 raise ConnectionError(
                     f"a worker was lost at step {self.step}; run the command again on all of them to resume"
                 ) from error
+
+    def _call_end(self, step: int) -> int:
+        """Where Keras's next call ends, if the last ended at `step`."""
+        epoch_end = (step // self._epoch_steps + 1) * self._epoch_steps
+        return min(step + self._model.steps_per_execution, epoch_end, self._steps.stop)
 
     def _save_if_due(self) -> None:
         if not self._checkpoints:

@@ -1,5 +1,6 @@
 """One step on a whole batch, dealt out to replicas and micro-batches. However it is dealt, the update is the same."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
@@ -11,7 +12,7 @@ from bert_tf.internals import apply_summed
 from bert_tf.modeling.layers import Dropout
 from bert_tf.training.batching import Batch
 from bert_tf.training.optimizer import RecipeOptimizer
-from bert_tf.training.strategies import is_tpu
+from bert_tf.training.strategies import is_alone, is_tpu, running_step
 
 if TYPE_CHECKING:
     from bert_tf.training.trainer import Trainer
@@ -47,12 +48,13 @@ def whole_step(model: "Trainer", step_loss: StepLoss, batch: Batch, training: bo
         if replicas * parts == 1:
             return batch, None
         # Where the rows do not divide evenly, the last is repeated, with a weight of 0.
-        numbers = context.replica_id_in_sync_group * share + tf.range(share)
-        return model.take_rows(batch, tf.minimum(numbers, rows - 1)), tf.cast(numbers < rows, tf.float32)
+        numbers = (replica := context.replica_id_in_sync_group) * share + tf.range(share)
+        shard = _part(model, batch, tf.minimum(numbers, rows - 1), replica, replicas)
+        return shard, tf.cast(numbers < rows, tf.float32)
 
     def on_replica(shard: Batch, real: tf.Tensor | None, totals: Nested) -> None:
         # XLA cannot compile the exchange between mirrored replicas, so there it gets the work on either side.
-        compiled = _under_xla(model.jit_compile and replicas > 1 and not is_tpu(strategy))
+        compiled = _under_xla(training and model.jit_compile and not is_alone(strategy) and not is_tpu(strategy))
         loss, outputs, gradients = compiled(lambda *given: _accumulate(model, step_loss, training, *given))(
             shard, real, totals
         )
@@ -70,7 +72,7 @@ def whole_step(model: "Trainer", step_loss: StepLoss, batch: Batch, training: bo
             outputs, labelled = tf.nest.map_structure(lambda values: values[:count], (outputs, labelled))
         step_loss.record((features, *labelled), outputs)
 
-    if replicas == 1 and not is_tpu(strategy):
+    if is_alone(strategy):
         dealt = for_replica(tf.distribute.experimental.ValueContext())
     else:
         dealt = strategy.experimental_distribute_values_from_function(for_replica)
@@ -103,7 +105,7 @@ def _accumulate(
 
     def add_part(number: tf.Tensor, sums: list[tf.Tensor], arrays: Nested) -> tuple[tf.Tensor, list[tf.Tensor], Nested]:
         rows = number * size + tf.range(size)
-        loss, outputs, gradients = micro_batch(number, model.take_rows(shard, rows), tf.gather(real, rows))
+        loss, outputs, gradients = micro_batch(number, _part(model, shard, rows, number, parts), tf.gather(real, rows))
         sums = [total + part for total, part in zip(sums, [loss, *gradients], strict=True)]
         return number + 1, sums, tf.nest.map_structure(lambda array, part: array.write(number, part), arrays, outputs)
 
@@ -111,6 +113,14 @@ def _accumulate(
     start = (0, [tf.zeros([]), *(tf.zeros(weight.shape) for weight in weights)], arrays)
     _, sums, arrays = tf.while_loop(lambda number, *_: number < parts, add_part, start, parallel_iterations=1)
     return sums[0], tf.nest.map_structure(lambda array: _joined(array.stack()), arrays), sums[1:]
+
+
+def _part(model: "Trainer", batch: Batch, rows: tf.Tensor, number: int | tf.Tensor, count: int) -> Batch:
+    """The `number`th of `count` parts, which has these rows. A packed batch has a grid for each part."""
+    features = model.take_features({name: values for name, values in batch[0].items() if name != "packing"}, rows)
+    if (packing := batch[0].get("packing")) is not None:
+        features["packing"] = tf.gather(tf.reshape(packing, [count, -1, packing.shape[1]]), number)
+    return features, *tf.nest.map_structure(lambda values: tf.gather(values, rows), batch[1:])
 
 
 def _joined(parts: tf.Tensor) -> tf.Tensor:
@@ -133,35 +143,53 @@ class StepFunction:
     the first few shapes, which costs BERT-Base several seconds each time.
     """
 
-    def __init__(self, model: "Trainer", step: Callable[[Batch], Logs]) -> None:
-        self._model, self._step = model, step
+    def __init__(self, model: "Trainer", step: Callable[[Batch], Logs], compiles: bool, loops: bool = False) -> None:
+        """If it `loops`, it takes a stack of batches of one shape, and runs a step on each without Python."""
+        self._model, self._step, self._compiles, self._loops = model, step, compiles, loops
         self._traces: dict[str, Callable[[Batch], Logs]] = {}
 
-    def __call__(self, iterator: Iterator[Batch], steps: int | None = None) -> Logs:
+    def __call__(self, iterator: Iterator[Batch]) -> Logs:
         # `train_on_batch` and `test_on_batch` pass a plain generator, which has no spec.
         spec = getattr(iterator, "element_spec", None)
-        logs = [self.run(batch, spec) for batch in itertools.islice(iterator, steps or self._model.steps_per_execution)]
+        logs = [self.run(batch, spec) for batch in itertools.islice(iterator, self._model.steps_per_execution)]
         if not logs:
             raise StopIteration
         return logs[-1]
 
     def run(self, batch: Batch, spec: Batch | None = None) -> Logs:
         model = self._model
-        if spec is None or model.needs_static_shapes:
+        if spec is None or self._compiles or is_tpu(model.strategy):
             batch = tf.nest.map_structure(tf.convert_to_tensor, tuple(part for part in batch if part is not None))
-            spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, batch)
+            spec = tf.nest.map_structure(lambda values: tf.TensorSpec(values.shape[self._loops :], values.dtype), batch)
         if (key := repr(spec)) not in self._traces:
             self._traces[key] = self._trace(batch, spec)
-        with model.strategy.scope():
+        with running_step(model.strategy):
             return self._traces[key](batch)
 
     def _trace(self, batch: Batch, spec: Batch) -> Callable[[Batch], Logs]:
-        model, strategy = self._model, self._model.strategy
-        is_alone = strategy.num_replicas_in_sync == 1 and not is_tpu(strategy)
-        if not is_alone:
-            model.build_metrics(batch)
+        model, alone = self._model, is_alone(self._model.strategy)
+        if not alone or self._loops:
+            model.build_metrics(_unstacked(batch, 0) if self._loops else batch)
         if model.run_eagerly:
             return self._step
-        function = tf.function(self._step, [spec], jit_compile=model.jit_compile and is_alone, autograph=False)
-        with strategy.scope():
+        function = tf.function(self._step, [spec], jit_compile=self._compiles and alone, autograph=False)
+        if self._loops:
+            stack = tf.nest.map_structure(lambda each: tf.TensorSpec([None, *each.shape], each.dtype), spec)
+            looped = functools.partial(self._loop, function if alone else self._step)
+            function = tf.function(looped, [stack], autograph=False)
+        with model.strategy.scope():
             return function.get_concrete_function()
+
+    def _loop(self, step: Callable[[Batch], Logs], stack: Batch) -> Logs:
+        logged: list[str] = []
+
+        def take_step(number: tf.Tensor) -> list[tf.Tensor]:
+            logged.extend(step(_unstacked(stack, number)))
+            return [number + 1]
+
+        tf.while_loop(lambda number: number < _row_count(stack), take_step, [0], parallel_iterations=1)
+        return {name: value for name, value in self._model.get_metrics_result().items() if name in logged}
+
+
+def _unstacked(stack: Batch, number: int | tf.Tensor) -> Batch:
+    return tf.nest.map_structure(lambda values: values[number], stack)

@@ -1,14 +1,17 @@
 """Where a run trains, and in what precision. Nothing looks for a cluster or a TPU unless the caller names one."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
+from bert_tf.devices import default_device, describe, exact_float32
 from bert_tf.errors import InputError, listing
 from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has
+from bert_tf.internals import is_default_device_remote
 from bert_tf.modeling.layers import set_policy
 from bert_tf.training.recipe import STRATEGIES
 
@@ -36,6 +39,42 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
 
 def is_tpu(strategy: tf.distribute.Strategy) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy)
+
+
+def is_alone(strategy: tf.distribute.Strategy) -> bool:
+    """Whether the step runs on one device, as it would without a strategy."""
+    return strategy.num_replicas_in_sync == 1 and not is_tpu(strategy)
+
+
+def describe_devices(strategy: tf.distribute.Strategy) -> str:
+    is_named = isinstance(strategy, tf.distribute.OneDeviceStrategy) or not is_alone(strategy)
+    kind = _first_device(strategy).device_type if is_named else default_device()
+    return describe(kind, strategy.num_replicas_in_sync)
+
+
+def on_this_host[**Arguments, Result](method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Connecting to a cluster makes a worker the default device. It has neither our Python nor our temporary files."""
+
+    @functools.wraps(method)
+    def local(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with tf.device(None) if is_default_device_remote() else contextlib.nullcontext():
+            return method(*arguments, **options)
+
+    return local
+
+
+@contextlib.contextmanager
+def running_step(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Where the replicas are on other machines, the first of those deals the batch out and runs the loop of steps."""
+    host = None if is_alone(strategy) or _has_workers(strategy) else _first_device(strategy)
+    is_remote = host is not None and host.job not in (None, "localhost")
+    place = tf.device(host.replace(device_type="CPU", device_index=0).to_string()) if host and is_remote else None
+    with strategy.scope(), exact_float32(), place or contextlib.nullcontext():
+        yield
+
+
+def _first_device(strategy: tf.distribute.Strategy) -> tf.DeviceSpec:
+    return tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
 
 
 def from_all_workers(strategy: tf.distribute.Strategy, value: int) -> set[int]:
@@ -71,8 +110,11 @@ def _multi_worker_strategy() -> tf.distribute.Strategy:
 
 def _tpu_strategy(tpu: str) -> tf.distribute.Strategy:
     try:
-        # `connect` is the resolver, `experimental_connect_to_cluster` and `initialize_tpu_system`, in that order.
-        return tf.distribute.TPUStrategy(tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu))
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu)
+        # Tokenizing, predicting and saving stay on this machine.
+        tf.config.experimental_connect_to_cluster(resolver, make_master_device_default=False)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        return tf.distribute.TPUStrategy(resolver)
     except (ValueError, RuntimeError, ImportError, tf.errors.OpError) as error:
         raise InputError(f'the TPU "{tpu}" could not be started: {error}') from error
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import random
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,19 +13,22 @@ import tensorflow as tf
 from bert_tf import storage
 from bert_tf.checkpoints.architectures import ENCODER_STACK
 from bert_tf.checkpoints.encoder import BertEncoder
-from bert_tf.errors import InputError
+from bert_tf.devices import check_gpu_is_usable
+from bert_tf.errors import InputError, log
 from bert_tf.internals import WholeBatchModel
 from bert_tf.modeling.heads import Weights
 from bert_tf.modeling.layers import Dropout
 from bert_tf.settings import Settings
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.training.batching import Batch
+from bert_tf.training.feeding import BatchesFrom
 from bert_tf.training.optimizer import RecipeOptimizer
 from bert_tf.training.recipe import StepRecipe
 from bert_tf.training.resume import Checkpoints, EpochScores, Run, weights_checksum
 from bert_tf.training.step import Logs, StepFunction, StepLoss, whole_step
-from bert_tf.training.strategies import computing_in, is_chief, is_tpu, training_policy
+from bert_tf.training.strategies import computing_in, describe_devices, is_chief, is_tpu, training_policy
 
+_TPU_STEPS_PER_EXECUTION = 25
 _OPTIMIZER_SETTINGS = {"optimizer", "learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}
 
 
@@ -74,12 +76,13 @@ class Trainer(WholeBatchModel):
         return {name: each for name, each in weights if name.startswith(ENCODER_STACK) and ".lora." not in name}
 
     def take_features(self, features: Features, rows: tf.Tensor) -> Features:
-        return _gathered(features, rows)
+        return {name: tf.gather(values, rows) for name, values in features.items()}
+
+    def with_width(self, batch: Batch, width: int) -> Batch:
+        """Padded to a shape that depends on `width` alone. Batches that come packed need none."""
+        raise NotImplementedError
 
     # For the step.
-
-    def take_rows(self, batch: Batch, rows: tf.Tensor) -> Batch:
-        return self.take_features(batch[0], rows), *_gathered(batch[1:], rows)
 
     def in_step_precision(self, dropout: Dropout) -> contextlib.AbstractContextManager[None]:
         """Layers run in the train step's precision, or outside training in float32."""
@@ -88,6 +91,10 @@ class Trainer(WholeBatchModel):
     @property
     def needs_static_shapes(self) -> bool:
         return self.jit_compile or is_tpu(self.strategy)
+
+    @property
+    def loops_on_device(self) -> bool:
+        return self.needs_static_shapes and self.steps_per_execution > 1
 
     # Keras's methods.
 
@@ -106,16 +113,21 @@ class Trainer(WholeBatchModel):
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
-            self.train_function = StepFunction(self, self.train_step)
+            self.train_function = StepFunction(self, self.train_step, self.jit_compile)
 
     def make_test_function(self, force: bool = False) -> None:
         if force or self.test_function is None:
-            self.test_function = StepFunction(self, self.test_step)
+            # Compiling it would take longer than it saves.
+            self.test_function = StepFunction(self, self.test_step, compiles=False)
 
     # For a model's `fit`.
 
     def start_run(self, recipe: StepRecipe, changes: Settings, checkpoint_folder: str | Path | None) -> int:
         """Take on the recipe's way of running a step, and return the seed of the run."""
+        try:
+            check_gpu_is_usable()
+        except InputError as error:  # The commands have stopped before this.
+            log.warning("Training runs on the CPU: %s.", error)
         if not self.compiled:
             self.compile()
         if self.encoder.origin and not self._loaded_checksum:
@@ -128,6 +140,10 @@ class Trainer(WholeBatchModel):
                 raise InputError("float16 needs the recipe's optimizer, or yours inside a LossScaleOptimizer")
         if recipe.xla is not None:
             self.jit_compile = recipe.xla
+        if recipe.steps_per_execution is not None:
+            self.steps_per_execution = recipe.steps_per_execution
+        elif is_tpu(self.strategy) and self.steps_per_execution == 1:
+            self.steps_per_execution = _TPU_STEPS_PER_EXECUTION
         # A run that may be resumed needs the same seed next time.
         seed = recipe.seed if recipe.seed is not None else 0 if checkpoint_folder else random.randrange(2**31)
         self.step_settings = StepSettings(seed, policy, recipe.accumulation_steps)
@@ -137,14 +153,14 @@ class Trainer(WholeBatchModel):
     def run_steps(
         self,
         loss: StepLoss,
-        batches_from: Callable[[int], tf.data.Dataset],
+        batches_from: BatchesFrom,
         recipe: StepRecipe,
         plan: Plan,
         checkpoints: Checkpoints | None,
         callbacks: list[keras.callbacks.Callback],
         **kwargs: object,
     ) -> keras.callbacks.History:
-        """Keras's `fit`. `batches_from` gives the batches from a step on, without end."""
+        """Keras's `fit`. It counts the steps and calls the callbacks, but the run feeds itself."""
         with self.strategy.scope():
             if not self._has_own_optimizer():
                 self.optimizer = RecipeOptimizer(recipe, plan.total_steps)
@@ -164,10 +180,11 @@ class Trainer(WholeBatchModel):
             self.train_function, self._loss_of_run = run, loss
             stack.callback(setattr, self, "_loss_of_run", None)
             stack.callback(setattr, self, "train_function", None)
-            with run.guarded():
+            log.info("Using %s.", self._way_of_training())
+            with run.guarded(), run.fed(batches_from):
                 return keras.Model.fit(
                     self,
-                    batches_from(run.step),
+                    tf.data.Dataset.from_tensors([0]).repeat(),
                     epochs=math.ceil(plan.total_steps / plan.epoch_steps),
                     initial_epoch=run.step // plan.epoch_steps,
                     steps_per_epoch=min(plan.epoch_steps, plan.total_steps),
@@ -175,6 +192,10 @@ class Trainer(WholeBatchModel):
                     callbacks=callbacks,
                     **kwargs,
                 )
+
+    def _way_of_training(self) -> str:
+        compiled = ", compiled by XLA" * self.needs_static_shapes
+        return f"{describe_devices(self.strategy)}, in {self.step_settings.policy.removeprefix('mixed_')}{compiled}"
 
     def _has_own_optimizer(self) -> bool:
         return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
@@ -189,7 +210,3 @@ def _described(part: object) -> dict[str, object] | None:
         with contextlib.suppress(NotImplementedError):  # A schedule of the caller's own need not have a config.
             config = {name: value for name, value in part.get_config().items() if name != "name"}
     return {"kind": part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__), **config}
-
-
-def _gathered[Tensors](tensors: Tensors, rows: tf.Tensor) -> Tensors:
-    return tf.nest.map_structure(lambda values: tf.gather(values, rows), tensors)

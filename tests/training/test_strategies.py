@@ -1,4 +1,3 @@
-import functools
 
 import keras
 import numpy as np
@@ -10,17 +9,11 @@ from bert_tf.modeling.layers import Dropout
 from bert_tf.pretraining.batches import SplitCorpus, training_batches
 from bert_tf.training.strategies import create_strategy
 from tests.resources import weights_of
+from tests.training.replicas import replicas
 
 TEXTS = [f"order {index} is late " * (1 + index % 4) for index in range(13)]
 WORDS = [text.split() for text in TEXTS]
 EXACT = {"epochs": 2, "batch_size": 8, "precision": "float32", "seed": 0, "verbose": 0}
-
-
-@functools.cache
-def replicas(count):
-    # TensorFlow mixes up the exchanges of two strategies in one process, unless their keys differ.
-    kind = type("Mirrored", (tf.distribute.MirroredStrategy,), {"_collective_key_base": count * 1000})
-    return kind([f"CPU:{index}" for index in range(count)]) if count > 1 else create_strategy()
 
 
 def test_pretraining_is_the_same_however_the_batch_is_dealt(pretrainer, corpus):
