@@ -1,18 +1,19 @@
 """TF Serving's gRPC interface."""
 
 import contextlib
+import importlib
 from collections.abc import AsyncIterator, Callable
 
 import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 from grpc.aio import ServicerContext as Context
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from tensorflow_serving.apis import (
     inference_pb2,
-    model_service_pb2,
     model_service_pb2_grpc,
-    prediction_service_pb2,
     prediction_service_pb2_grpc,
 )
 
@@ -22,10 +23,16 @@ from .limits import MAX_REQUEST_BYTES, STALL_SECONDS
 from .protocol import Code, RequestError
 
 _MAX_ERROR_BYTES = 1024
-_SERVICES = [
-    *prediction_service_pb2.DESCRIPTOR.services_by_name.values(),
-    *model_service_pb2.DESCRIPTOR.services_by_name.values(),
-]
+
+
+def _service(module: str, name: str) -> ServiceDescriptor:
+    # In tensorflow-serving-api 2.20 these modules fail with any recent protobuf, but only once they have registered.
+    with contextlib.suppress(AttributeError):
+        importlib.import_module(f"tensorflow_serving.apis.{module}")
+    return descriptor_pool.Default().FindServiceByName(f"tensorflow.serving.{name}")
+
+
+_SERVICES = [_service("prediction_service_pb2", "PredictionService"), _service("model_service_pb2", "ModelService")]
 
 
 async def grpc_server(core: Core) -> grpc.aio.Server:

@@ -19,12 +19,14 @@ spec:
         prometheus.io/path: /monitoring/prometheus/metrics
     spec:
       terminationGracePeriodSeconds: 45
+      shareProcessNamespace: true  # As process 1, the server would ignore SIGTERM.
+      nodeSelector: {kubernetes.io/arch: amd64}
       automountServiceAccountToken: false
       containers:
         - name: serving
           image: bert-tf-serving
-          # TensorFlow would count the node's cores, not the pod's.
-          args: [--tensorflow_intra_op_parallelism=4, --tensorflow_inter_op_parallelism=1]
+          # TensorFlow would count the node's cores, not the pod's. A REST request holds a thread while it waits.
+          args: [--tensorflow_intra_op_parallelism=4, --rest_api_num_threads=64]
           resources:  # BERT-Base, twice over while a new version loads.
             requests: {cpu: "4", memory: 4Gi}
             limits: {memory: 4Gi}

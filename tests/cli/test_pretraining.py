@@ -99,4 +99,4 @@ def test_xla_compiles_the_whole_step_once_for_each_length(corpus, size_file, tmp
     dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path}/xla"}
     subprocess.run([BERT_TF, "pretrain", *flags], env=os.environ | dump, check=True, timeout=600)
     modules = [file.name for file in tmp_path.glob("xla/*.before_optimizations.txt")]
-    assert sorted(name.split("inference_")[1].split("_step")[0] for name in modules) == ["test", "train", "train"]
+    assert sorted(name.split("inference_")[1].split("_step")[0] for name in modules) == ["train", "train"]

@@ -101,6 +101,7 @@ def test_warm_up_requests_cover_every_signature(exported):
         "serving_default",
         "tokenize",
         "from_ids",
+        "classify",
         "settings",
     }
 

@@ -210,8 +210,9 @@ def test_a_flag_that_is_not_supported_is_refused_by_name():
     assert done.returncode == 2 and "ssl_config_file" in done.stderr
 
 
-def test_the_deployment_files_agree_with_each_other_and_with_the_servers_flags():
-    dockerfile = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
+@pytest.mark.parametrize("image", ["Dockerfile", "Dockerfile.gpu"])
+def test_the_deployment_files_agree_with_each_other_and_with_the_servers_flags(image):
+    dockerfile = (DEPLOY / image).read_text().replace("\\\n", "")
     _, *arguments = json.loads(dockerfile.partition("\nENTRYPOINT")[2])
     deployment, service = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
     [container] = deployment["spec"]["template"]["spec"]["containers"]

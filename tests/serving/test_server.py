@@ -93,7 +93,14 @@ def test_rest_status_and_metadata(server):
     metadata = server.rest("/v1/models/m/metadata")[1]
     assert metadata["model_spec"] == {"name": "m", "signature_name": "", "version": "1"}
     signatures = metadata["metadata"]["signature_def"]["signature_def"]
-    assert set(signatures) == {"serving_default", "tokenize", "from_ids", "settings", "__saved_model_init_op"}
+    assert set(signatures) == {
+        "serving_default",
+        "tokenize",
+        "from_ids",
+        "classify",
+        "settings",
+        "__saved_model_init_op",
+    }
     assert signatures["serving_default"]["inputs"]["text"]["dtype"] == "DT_STRING"
     assert signatures["serving_default"]["outputs"]["probabilities"]["tensor_shape"]["dim"][1]["size"] == "4"
 

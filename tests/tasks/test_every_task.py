@@ -151,11 +151,28 @@ def assert_merging_changes_no_answer(model, case, servable):
             assert_same(servable.as_if_alone(name, outputs), servable.run(name, part))
 
 
+def assert_examples_get_predicts_answers(model, case, server):
+    if not (method := model.task.serving_method):
+        return
+    answers, body = model.predict(case.hard), {"signature_name": method}
+    results = server.rest(f"/v1/models/m:{method}", body | {"examples": [{"text": text} for text in case.hard]})[1]
+    if method == "regress":
+        np.testing.assert_allclose(results["results"], answers["score"], rtol=1e-4)
+    else:
+        labels, scores = np.array(results["results"], object).transpose(2, 0, 1)
+        assert labels.tolist() == [model.labels] * len(case.hard)
+        np.testing.assert_allclose(scores.astype(float), answers["probabilities"], atol=1e-4)
+    for example, message in (({"sentence": "a"}, "text"), ({"text": "a", "text_pair": "b"}, "reads single texts")):
+        status, reply = server.rest(f"/v1/models/m:{method}", body | {"examples": [example]})
+        assert status == 400 and message in reply["error"]
+
+
 def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, served):
     (model, case), (folder, server) = fitted, served
     expected = model.predict(case.hard)
     for address in (server.url, server.grpc_url):
         assert_same(find_served(address, None, {}).load().predict(case.hard), expected)
+    assert_examples_get_predicts_answers(model, case, server)
 
     exported = bert_tf.load(folder)
     assert_same(exported.predict(case.hard), expected)
@@ -173,10 +190,11 @@ def test_its_tflite_export_is_served_like_its_saved_model(fitted, served, lite_s
     (model, case), (folder, server) = fitted, lite_served
     for address in (server.url, server.grpc_url):
         assert_same(find_served(address, None, {}).load().predict(case.hard), model.predict(case.hard))
+    assert_examples_get_predicts_answers(model, case, server)
 
     saved, lite = (Servable("m", 1, path, ServerSettings()) for path in (served[0], folder))
     assert_merging_changes_no_answer(model, case, lite)
-    assert Client(server.url).signatures().keys() == {*model.signatures(), "settings"}
+    assert Client(server.url).signatures().keys() == {*model.signatures(), "settings", model.task.serving_method} - {""}
     for name, request in bert_tf.LiteModel(folder).blank_requests.items():
         for side in ("inputs", "outputs"):
             theirs, own = (getattr(each.signature(name, "predict"), side) for each in (saved, lite))
