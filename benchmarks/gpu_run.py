@@ -58,7 +58,7 @@ class Ours:
 
 
 class Compiled:
-    """bfloat16, SDPA, `torch.compile` and fused AdamW. Its batches are padded and on the card beforehand, as ours are."""
+    """bfloat16, SDPA, `torch.compile` and fused AdamW. Its batches are on the card beforehand, as ours are."""
 
     mode = "default"
 

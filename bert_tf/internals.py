@@ -33,7 +33,7 @@ class WholeBatchModel(keras.Model):
         return _WithWholeBatches(self.strategy)
 
     def build_metrics(self, batch: object) -> None:
-        """Keras makes their variables on first use, which a replica cannot do inside a loop or under XLA."""
+        """Keras makes their variables on first use, which a replica cannot do, and which has the step traced twice."""
         with self.strategy.scope():
             self._symbolic_build(data_batch=batch)
 

@@ -23,7 +23,7 @@ from bert_tf.schema.task import DEFAULT_SIGNATURE
 from .limits import MAX_REQUEST_BYTES, REQUEST_VALUES, check
 from .protocol import Code, RequestError
 from .servable import Servable
-from .tensors import fill_tensor, proto_to_array, unpacked_values
+from .tensors import proto_to_array, serialized_outputs, unpacked_values
 
 _MAX_RECORDS = 1000
 
@@ -48,11 +48,10 @@ def predict(servable: Servable, request: predict_pb2.PredictRequest) -> Call:
     if len(set(wanted) & set(signature.outputs)) < len(wanted):
         raise RequestError(f"output_filter must name each at most once of: {listing(sorted(signature.outputs))}")
 
-    def respond(outputs: Arrays) -> predict_pb2.PredictResponse:
-        response = predict_pb2.PredictResponse(model_spec=servable.spec(name))
-        for key in wanted or outputs:
-            fill_tensor(response.outputs[key], outputs[key], servable.settings.enable_serialization_as_tensor_content)
-        return response
+    def respond(outputs: Arrays) -> bytes:
+        chosen = {key: outputs[key] for key in wanted or outputs}
+        pieces = serialized_outputs(chosen, servable.settings.enable_serialization_as_tensor_content)
+        return b"".join([*pieces, predict_pb2.PredictResponse(model_spec=servable.spec(name)).SerializeToString()])
 
     return Call(
         name, {key: proto_to_array(key, value, signature.inputs[key].dtype) for key, value in given.items()}, respond

@@ -14,6 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from tensorflow_serving.apis import (
     inference_pb2,
     model_service_pb2_grpc,
+    predict_pb2,
     prediction_service_pb2_grpc,
 )
 
@@ -40,6 +41,11 @@ async def grpc_server(core: Core) -> grpc.aio.Server:
     options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": MAX_REQUEST_BYTES}
     options["grpc.server_handshake_timeout_ms"] = STALL_SECONDS * 1000
     server, services = grpc.aio.server(options=list(options.items())), _Services(core)
+    # A method's first handler is used, and this one takes the reply already serialized.
+    predict = grpc.unary_unary_rpc_method_handler(services.Predict, predict_pb2.PredictRequest.FromString)
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(_SERVICES[0].full_name, {"Predict": predict})]
+    )
     prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(services, server)
     model_service_pb2_grpc.add_ModelServiceServicer_to_server(services, server)
     names = [reflection.SERVICE_NAME, *(service.full_name for service in _SERVICES)]

@@ -82,6 +82,31 @@ def fill_tensor(tensor: tensor_pb2.TensorProto, values: np.ndarray, packed: bool
         getattr(tensor, _VALUE_FIELDS[dtype]).extend(flat[start : start + _CHUNK_VALUES].tolist())
 
 
+def serialized_outputs(outputs: Arrays, packed: bool) -> list[bytes]:
+    """The `outputs` of a PredictResponse, in pieces.
+
+    protobuf would take each float from Python, and no other thread could run while it copied them all twice more.
+    On the wire, `float_val` is just the array's bytes.
+    """
+    pieces: list[bytes] = []
+    for name, values in outputs.items():
+        tensor, floats = tensor_pb2.TensorProto(), list[bytes]()
+        if values.dtype == np.float32 and not packed:
+            tensor.dtype, floats = tf.float32.as_datatype_enum, _field(5, [values.astype("<f4", copy=False).tobytes()])
+            tensor.tensor_shape.CopyFrom(tf.TensorShape(values.shape).as_proto())
+        else:
+            fill_tensor(tensor, values, packed)
+        pieces += _field(1, [*_field(1, [name.encode()]), *_field(2, [tensor.SerializeToString(), *floats])])
+    return pieces
+
+
+def _field(number: int, pieces: list[bytes]) -> list[bytes]:
+    """A field that has a length, which is written in groups of seven bits."""
+    size = sum(map(len, pieces))
+    groups = [size >> shift & 127 for shift in range(0, max(size.bit_length(), 1), 7)]
+    return [bytes([number << 3 | 2, *(group | 128 for group in groups[:-1]), groups[-1]]), *pieces]
+
+
 def as_json(message: Message) -> Json:
     """In the form of TF Serving's REST replies."""
     return json_format.MessageToDict(

@@ -1,5 +1,7 @@
+import gc
 import importlib
 import json
+import os
 
 import hypothesis
 import pytest
@@ -11,6 +13,9 @@ from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
 from tests.resources import SAMPLE, TINY, new_model
 
+# A test's compiled step runs a few times, so optimizing its machine code only costs time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 # Tests of strategies need several devices, which can only be asked for before TensorFlow starts.
 tf = importlib.import_module("tensorflow")
 tf.config.set_logical_device_configuration(
@@ -19,6 +24,14 @@ tf.config.set_logical_device_configuration(
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """TensorFlow never frees a traced graph, and each collection would walk through all those of earlier files."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

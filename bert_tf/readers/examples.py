@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from bert_tf.errors import InputError, listing, quoted
 from bert_tf.readers import column_names
@@ -33,13 +33,11 @@ from bert_tf.readers.reading import (
     refuse_numbers,
     verdict_column,
 )
-from bert_tf.readers.sources import Example
 from bert_tf.readers.table import NoTextError, Table
 
 _INTEGER = re.compile(r"-?\d{1,18}")
 _USUAL_JOINS = LABEL_SEPARATORS + "#"  # doccano's.
 _RARE_JOINS = "/+& "  # More often part of a name.
-_TOTAL = re.compile(r"\s*((grand )?total|sum|count)?\W*", re.IGNORECASE)
 _CACHED = 4096
 
 _FLAGS = {"0": False, "1": True, "false": False, "true": True, "no": False, "yes": True, "": False}
@@ -207,15 +205,7 @@ def read_classes(table: Table) -> Reading:
     if verdict is not None and "reject" in table.values[verdict] and len(table.distinct(label)) == 1:
         return _read_verdicts(table, texts, label, verdict)
     reading = _read(table, texts, {"label": label}, lambda cells: column.one(cells[label]))
-
-    def examples() -> Iterator[Example]:
-        for last in reading:
-            yield last
-        is_new_number = last.label and is_numeric(last.label) and table.values[label].count(last.label) < 2
-        if is_new_number and _TOTAL.fullmatch("".join(last.texts)):
-            raise InputError(f"{table.source.place(last.line)}: the last row looks like a total, not a text; delete it")
-
-    return dataclasses.replace(reading, examples=examples, labels=column.names)
+    return dataclasses.replace(reading, labels=column.names)
 
 
 def read_scores(table: Table) -> Reading:

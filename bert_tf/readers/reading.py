@@ -3,18 +3,29 @@
 import collections
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from bert_tf.errors import InputError, listing, log, quoted
 from bert_tf.readers import column_names
-from bert_tf.readers.cells import Cell, MissingLabelError, is_blank, is_missing, is_numeric, parse_nested, spelt
+from bert_tf.readers.cells import (
+    Cell,
+    MissingLabelError,
+    is_blank,
+    is_missing,
+    is_numeric,
+    label_name,
+    parse_nested,
+    spelt,
+)
 from bert_tf.readers.column_names import Names, key
 from bert_tf.readers.json_records import FURTHER, STATUS
-from bert_tf.readers.sources import Example, Source
+from bert_tf.readers.sources import Example, Row, Source
 from bert_tf.readers.table import Lines, NoLabelsError, NoTextError, Table, repeats
 
 _VERDICTS = {"accept", "reject", "ignore"}  # Prodigy's.
 _LEFT_OUT = {"reject": "rejected", "ignore": "ignored", "cancelled": "cancelled"}
+_TOTAL = re.compile(r"\s*((grand )?total|sum|count)?\W*", re.IGNORECASE)
 
 Parse = Callable[[list[Cell]], object]  # From a row's cells.
 
@@ -67,9 +78,14 @@ def read_table(
     ignored = [
         table.name(at) for at in range(table.width) if at not in taken and (table.titles[at] or any(table.values[at]))
     ]
+
+    def examples() -> Iterator[Example]:
+        verdicts = None if verdict is None else _Verdicts(verdict, kept, table.labelled)
+        return _examples(table, texts, label if table.labelled else None, used, verdicts, last_is_text)
+
     return Reading(
         table.source,
-        lambda: _examples(table, texts, label if table.labelled else None, used, verdict, kept, last_is_text),
+        examples,
         {role: table.name(index) for role, index in used.items()},
         ignored,
         table.notes,
@@ -84,32 +100,51 @@ def verdict_column(table: Table) -> int | None:
     return at if at is not None and set() < set(table.values[at]) - {""} <= _VERDICTS else None
 
 
+class _Verdicts:
+    """What an annotation tool says of each row, in one pass over them."""
+
+    def __init__(self, column: int, kept: Collection[str], labelled: bool) -> None:
+        self._column, self._kept, self._labelled = column, kept, labelled
+        self.left_out, self.further = collections.defaultdict[str, Lines](Lines), Lines()
+
+    def standing(self, rows: Iterator[Row], unlabelled: Lines) -> Iterator[Row]:
+        """The rows to train on. Or, where labels are not read, each text once."""
+        for row in rows:
+            said = spelt(row.cells[self._column])
+            if not self._labelled:
+                yield from [row] * (said != FURTHER)
+            elif said in self._kept:
+                yield row
+            elif said == FURTHER:
+                self.further.add(row.line)
+                yield row
+            else:
+                (self.left_out[said] if said in _LEFT_OUT else unlabelled).add(row.line)
+
+
+def _refuse_total(table: Table, last: Example, column: int) -> None:
+    """A spreadsheet's last row, with a number that is no other row's label."""
+    if not _TOTAL.fullmatch("".join(last.texts)) or not is_numeric(number := label_name(last.label)):
+        return
+    if sum(label_name(value) == number for value in table.values[column]) < 2:
+        raise InputError(f"{table.source.place(last.line)}: the last row looks like a total, not a text; delete it")
+
+
 def _examples(
     table: Table,
     texts: Parse,
     label: Parse | None,
     used: dict[str, int],
-    verdict: int | None,
-    kept: Collection[str],
+    verdicts: _Verdicts | None,
     last_is_text: bool,
 ) -> Iterator[Example]:
     source, count, id = table.source, 0, used.get("id")
-    empty, further, without_any = Lines(), Lines(), Lines()
-    unlabelled, marks, left_out = Lines(), set[str](), collections.defaultdict[str, Lines](Lines)
+    empty, without_any, unlabelled, marks = Lines(), Lines(), Lines(), set[str]()
     # An empty cell in place of a list may mean none, or that nobody has looked. A verdict settles that.
-    listed = used.get("labels", used.get("spans")) if verdict is None else None
-    for line, cells in table.rows(last_is_text):
+    listed = used.get("labels", used.get("spans")) if verdicts is None else None
+    rows = table.rows(last_is_text)
+    for line, cells in verdicts.standing(rows, unlabelled) if verdicts else rows:
         try:
-            if verdict is not None and (said := spelt(cells[verdict])) not in kept:
-                if said == FURTHER and not label:
-                    continue
-                if said == FURTHER:
-                    further.add(line)
-                elif label and said in _LEFT_OUT:
-                    left_out[said].add(line)
-                    continue
-                elif label:
-                    raise MissingLabelError
             found = texts(cells)
             example = Example(line, found, label and label(cells), None if id is None else cells[id])
             if listed is not None and example.label == [] and parse_nested(cells[listed]) is None:
@@ -129,6 +164,9 @@ def _examples(
         count += 1
         yield example
 
+    if count and (numbered := used.get("label", used.get("score"))) is not None:
+        _refuse_total(table, example, numbered)
+    left_out = verdicts.left_out if verdicts else {}
     if unlabelled and not count:
         raise NoLabelsError(f"{source.path}: no row has a label; check --label_column")
     if unlabelled and not source.skip_unlabelled:
@@ -141,7 +179,7 @@ def _examples(
     notices |= {
         "left out for having no label": unlabelled,
         "kept with an empty text": empty,
-        "kept as a further annotation of the same text": further,
+        "kept as a further annotation of the same text": verdicts.further if verdicts else Lines(),
         "with an empty cell taken to have no labels, which --skip_unlabelled would leave out": without_any,
     }
     for notice, lines in notices.items():

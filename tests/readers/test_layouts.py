@@ -343,3 +343,10 @@ def test_ignored_rows_are_left_out_of_a_question_about_one_label(save):
 def test_a_file_with_an_unknown_separator_is_told_the_known_ones(save):
     with pytest.raises(bert_tf.InputError, match="has only one column"):
         read(save("".join(f"{text} .@good\n" for text in TEXTS), "a.txt"))
+
+
+def test_a_total_below_scores_is_no_example(save):
+    rows = "text,score\n" + "".join(f"{text},{at}.5\n" for at, text in enumerate(TEXTS))
+    with pytest.raises(bert_tf.InputError, match="line 6: the last row looks like a total"):
+        read(save(rows + "Total,8\n"))
+    assert labels_of(save(rows)) == ("regress", [0.5, 1.5, 2.5, 3.5])

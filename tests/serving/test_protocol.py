@@ -13,10 +13,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from bert_tf.serving import Client, RequestError
+from bert_tf.serving.tensors import serialized_outputs
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from tensorflow_serving.apis import (
     classification_pb2,
     get_model_metadata_pb2,
@@ -412,3 +414,14 @@ def test_the_rest_client_imports_no_tensorflow(server):
     answer = f"bert_tf.serving.Client('{server.url}').predict([1])['y']"
     code = f"import sys, bert_tf.serving; print({answer}, 'tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[2.] False\n"
+
+
+@given(
+    arrays(st.sampled_from(["float32", "int32", "bool"]), array_shapes(min_dims=0, min_side=0, max_side=40)),
+    st.booleans(),
+)
+def test_protobuf_reads_the_outputs_that_we_serialize(values, packed):
+    pieces = serialized_outputs({"é": values, "other": values}, packed)
+    outputs = predict_pb2.PredictResponse.FromString(b"".join(pieces)).outputs
+    assert outputs.keys() == {"é", "other"} and bool(outputs["é"].tensor_content) == (packed and values.size > 0)
+    np.testing.assert_array_equal(tf.make_ndarray(outputs["é"]), values, strict=True)
