@@ -33,14 +33,14 @@ environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)
 	touch $@
 
 .venv/dev-installed: requirements-dev.txt .venv/installed
-	$(BIN)/pip install --quiet --use-pep517 -r $<  # seqeval fails to build the older way
+	$(BIN)/pip install --quiet --no-compile --use-pep517 -r $<  # seqeval fails to build the older way
 	touch $@
 
 # A TPU VM's packages, with the plain build of TensorFlow: the TPU build looks for a cloud as it is imported.
 .venv-tf220/installed: requirements-tpu.txt pyproject.toml
 	$(PYTHON_TF220) -m venv $(@D)
 	sed -e 's/^tensorflow-tpu/tensorflow/' -e '/^libtpu/d' $< > $(@D)/requirements.txt
-	$(@D)/bin/pip install --quiet --no-deps -r $(@D)/requirements.txt --editable .
+	$(@D)/bin/pip install --quiet --no-compile --no-deps -r $(@D)/requirements.txt --editable .
 	touch $@
 
 .venv-peers/installed: benchmarks/requirements.txt

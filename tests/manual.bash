@@ -35,3 +35,7 @@ make() {
 curl() { command curl --silent --fail --noproxy '*' "$@" && echo; }
 
 docker() { test -f "$3" -a -d "$MODEL"; }
+
+python3.13() { :; }
+python3.14() { :; }
+pip_for_another_machine() { test "$2" != --no-deps -o -f "$ROOT/${4:-}"; }

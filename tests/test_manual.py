@@ -64,6 +64,9 @@ def test_the_shell_examples_run(page, reader, tmp_path, corpus):
     grpc_port, rest_port, *workers = free_ports(4)
     hosts = {f"host-{name}:2222": f"127.0.0.1:{port}" for name, port in zip("ab", workers, strict=True)}
     places = {"/shared/prepared": corpus.folder, "/shared/": "", "PATH_OF_THIS_CHECKOUT": copy_source(tmp_path / "src")}
+    for name in ("gpu", "tpu"):  # These installs are for other machines.
+        places |= {f"{name}/bin/bert-tf": "bert-tf", f"{name}/bin/pip": "pip_for_another_machine"}
+    places |= {"--strategy tpu --tpu local": "--long_batch_size 1", "export NEXT_": "NEXT_", "export TF_PLUG": "TF_PLUG"}
     script = (ROOT / "tests/manual.bash").read_text() + examples(page, "sh", **{"8501": rest_port}, **hosts, **places)
     known = {"BERT_TF": BERT_TF, "ROOT": ROOT, "TINY": TINY, "GRPC_PORT": grpc_port, "REST_PORT": rest_port}
     known |= {"PIP_CONSTRAINT": ROOT / "requirements.txt", "PATH": f"{BERT_TF.parent}:{os.environ['PATH']}"}
@@ -78,7 +81,7 @@ def test_the_shell_examples_run(page, reader, tmp_path, corpus):
         assert "entity" in printed and printed["perplexity"] > 1 and "predictions" in printed
     elif page in ("README", "serving"):
         assert "predictions" in printed and printed["model_version_status"][0]["state"] == "AVAILABLE"
-    elif page in ("pretraining", "training"):
+    elif page in ("pretraining", "training", "accelerators"):
         assert printed["perplexity"] > 1
     elif page == "export":
         assert printed["version"] == 2 and printed["precision"] == "int8"
