@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN") $(ARGS)
 
 test: .venv/dev-installed $(if $(shell $(PYTHON_TF220) --version 2>/dev/null),.venv-tf220/installed)
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -124,9 +124,10 @@ def _example_inputs(servable: Servable, request: Any, method: str, outputs: dict
     signature = servable.signature(name, method)
     takes = {key: tensor.dtype for key, tensor in signature.inputs.items()}
     if takes != {"inputs": tf.string} or any(outputs.get(key) != out.dtype for key, out in signature.outputs.items()):
+        remedy = f'give "{method}" as the signature_name' if servable.offers(method) else "use predict"
         raise RequestError(
             f'To {method}, signature {name} must take serialized examples as "inputs" and return only'
-            f" {listing(f'{key} ({dtype.name})' for key, dtype in outputs.items())}; use predict"
+            f" {listing(f'{key} ({dtype.name})' for key, dtype in outputs.items())}; {remedy}"
         )
     return name, {"inputs": _serialized(request.input)}
 

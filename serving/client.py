@@ -113,7 +113,7 @@ class Client:
 
 def _row_bytes(values: np.ndarray) -> np.ndarray:
     sizes = np.frompyfunc(len, 1, 1)(values) if values.dtype == object else np.full(values.shape, values.itemsize)
-    return sizes.reshape(len(values), -1).sum(1)
+    return np.reshape(sizes, (len(values), -1)).sum(1)
 
 
 def _dtype(tensor: Json) -> np.dtype:

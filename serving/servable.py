@@ -68,6 +68,9 @@ class Servable:
             raise RequestError(f'A signature with the method_name "{found.method_name}" cannot {method}')
         return found
 
+    def offers(self, signature: str) -> bool:
+        return signature in self._offered
+
     def measure(self, signature: str, inputs: Arrays) -> tuple[Size, Cost | None]:
         """Refuse a request that is plainly past a limit. Only of our own exports do we know the cost."""
         size = checked_size(inputs)

@@ -1,3 +1,4 @@
+import atexit
 import gc
 import importlib
 import json
@@ -22,8 +23,18 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
 
+atexit.register(gc.unfreeze)  # Or libraries report what `_frozen_heap` holds as leaks.
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first and the shortest last, so that both processes end together."""
+    first = ("test_manual.py", "test_every_task.py")
+    items.sort(
+        key=lambda item: (item.path.name not in first, item.path.parent.name in ("readers", "schema", "serving"))
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -66,7 +66,12 @@ def test_the_shell_examples_run(page, reader, tmp_path, corpus):
     places = {"/shared/prepared": corpus.folder, "/shared/": "", "PATH_OF_THIS_CHECKOUT": copy_source(tmp_path / "src")}
     for name in ("gpu", "tpu"):  # These installs are for other machines.
         places |= {f"{name}/bin/bert-tf": "bert-tf", f"{name}/bin/pip": "pip_for_another_machine"}
-    places |= {"--strategy tpu --tpu local": "--long_batch_size 1", "export NEXT_": "NEXT_", "export TF_PLUG": "TF_PLUG"}
+    places |= {
+        "--config base --strategy tpu --tpu local": "",
+        "--strategy tpu --tpu local": "",
+        "export NEXT_": "NEXT_",
+        "export TF_PLUG": "TF_PLUG",
+    }
     script = (ROOT / "tests/manual.bash").read_text() + examples(page, "sh", **{"8501": rest_port}, **hosts, **places)
     known = {"BERT_TF": BERT_TF, "ROOT": ROOT, "TINY": TINY, "GRPC_PORT": grpc_port, "REST_PORT": rest_port}
     known |= {"PIP_CONSTRAINT": ROOT / "requirements.txt", "PATH": f"{BERT_TF.parent}:{os.environ['PATH']}"}

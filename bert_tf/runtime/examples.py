@@ -27,13 +27,15 @@ def example_signatures(task: Task, others: Mapping[str, object]) -> dict[str, st
 
 def answer_examples(task: Task, answer: Callable[..., Tensors], names: Sequence[str], inputs: tf.Tensor) -> Tensors:
     """An example has a string under each of the `names` that `answer` takes."""
-    specs = {name: tf.io.FixedLenFeature([], tf.string, None if name in names else "") for name in COLUMNS}
-    texts = tf.io.parse_example(inputs, specs)
-    for name in set(COLUMNS) - set(names):
-        is_absent = tf.reduce_all(texts.pop(name) == "")
-        message = f"This signature reads single texts, but an example has a {name}"
-        with tf.control_dependencies([tf.raw_ops.Assert(condition=is_absent, data=[message])]):
-            texts = {name: tf.identity(values) for name, values in texts.items()}
+    found, checks = tf.io.parse_example(inputs, dict.fromkeys(COLUMNS, tf.io.VarLenFeature(tf.string))), []
+    for name in COLUMNS:
+        examples = found[name].indices[:, 0]
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(examples), examples, tf.size(inputs))
+        wrong = tf.where(counts != int(name in names))[:1, 0]
+        rule = f"Each example needs one string under {name}" if name in names else "This signature reads single texts"
+        checks.append(tf.raw_ops.Assert(condition=tf.size(wrong) == 0, data=[f"{rule}. See example", wrong + 1]))
+    with tf.control_dependencies(checks):
+        texts = {name: tf.identity(found[name].values) for name in names}
     return _OUTPUTS[task.serving_method](task, answer(**texts))
 
 

@@ -167,7 +167,7 @@ def to_numpy(answers: Mapping[str, ArrayLike]) -> Arrays:
     arrays = {name: np.asarray(answers[name]) for name in sorted(answers)}
     decode = np.frompyfunc(bytes.decode, 1, 1)
     return {
-        name: decode(array) if array.dtype == object and not name.endswith("_bytes") else array
+        name: np.asarray(decode(array), object) if array.dtype == object and not name.endswith("_bytes") else array
         for name, array in arrays.items()
     }
 

@@ -49,15 +49,18 @@ def calls(
 def prefetched[Item](items: Iterator[list[Item]]) -> Iterator[Iterator[list[Item]]]:
     """A thread makes each while the one before it is in use. After the last, they are empty."""
 
+    def make() -> list[Item]:
+        return next(items, [])
+
     def ahead() -> Iterator[list[Item]]:
-        coming = thread.submit(next, items, [])
+        coming = thread.submit(make)
         while True:
             ready = coming.result()
-            coming = thread.submit(next, items, [])
+            coming = thread.submit(make)
             yield ready
 
-    with ThreadPoolExecutor(1) as thread, contextlib.closing(ahead()) as ready:
-        yield ready
+    with ThreadPoolExecutor(1) as thread:
+        yield ahead()
 
 
 def _shapes(batch: Batch) -> list[tf.TensorShape]:

@@ -23,7 +23,7 @@ _WIDTHS = 3  # An epoch's last batch has fewer rows, which makes a fourth shape.
 _WIDTH_STEP = 8
 _HEADROOM = 1.2  # Of the largest width, for batches that the sample did not have.
 _ROW_SHARES = 2 ** -np.arange(0, 6.5, 0.5)  # The grid's rows for each example that are tried.
-_COSTLY_WIDTH = 1500  # In a row this wide, attention takes as long as the dense layers.
+_COSTLY_WIDTH = 4000  # In a row this wide, attention takes as long as the dense layers.
 
 
 class Packer:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import keras
 import tensorflow as tf
 
+from bert_tf.errors import log
 from bert_tf.internals import apply_summed
 from bert_tf.modeling.layers import Dropout
 from bert_tf.training.batching import Batch
@@ -172,6 +173,8 @@ class StepFunction:
             model.build_metrics(_unstacked(batch, 0) if self._loops else batch)
         if model.run_eagerly:
             return self._step
+        if self._compiles or is_tpu(model.strategy):
+            log.info("XLA compiles the step for %s shape.", "another" if self._traces else "its first")
         function = tf.function(self._step, [spec], jit_compile=self._compiles and alone, autograph=False)
         if self._loops:
             stack = tf.nest.map_structure(lambda each: tf.TensorSpec([None, *each.shape], each.dtype), spec)

@@ -162,8 +162,13 @@ def assert_examples_get_predicts_answers(model, case, server):
         labels, scores = np.array(results["results"], object).transpose(2, 0, 1)
         assert labels.tolist() == [model.labels] * len(case.hard)
         np.testing.assert_allclose(scores.astype(float), answers["probabilities"], atol=1e-4)
-    for example, message in (({"sentence": "a"}, "text"), ({"text": "a", "text_pair": "b"}, "reads single texts")):
-        status, reply = server.rest(f"/v1/models/m:{method}", body | {"examples": [example]})
+    for given, example, message in [
+        (body, {"sentence": "a"}, "one string under text. See example] [2]"),
+        (body, {"text": ["a", "b"]}, "one string under text"),
+        (body, {"text": "a", "text_pair": "b"}, "reads single texts"),
+        ({}, {"text": "a"}, f'give "{method}" as the signature_name'),
+    ]:
+        status, reply = server.rest(f"/v1/models/m:{method}", given | {"examples": [{"text": "a"}, example]})
         assert status == 400 and message in reply["error"]
 
 
