@@ -82,6 +82,13 @@ RUNS = {
         ]
         for unit, train in (("words", "conll2003/eng.train"), ("spans", "{spans}"))
     },
+    **{
+        f"{name}_ensemble": [
+            *(f"finetune {TINY} --seed {seed} --train {train} --dev {dev} --out {{out}}/{seed}" for seed in range(3)),
+            f"evaluate --model {{out}}/0 --model {{out}}/1 --model {{out}}/2 --data {dev}",
+        ]
+        for name, (train, dev) in FEW_ROWS.items()
+    },
     "sst2": finetuned(f"{BASE} --task sst2", "glue/SST-2"),
     "sst2_student": [
         f"distill --teacher {{folder}}/sst2 --student {MINILM} {SST2_STUDENT} --train glue/SST-2 --dev glue/SST-2"
@@ -148,6 +155,7 @@ def run(name: str, data: Path, folder: Path) -> dict:
         program = [] if command.startswith("{python}") else [Path(sys.executable).with_name("bert-tf")]
         arguments = [word.format(**places) for word in shlex.split(command)]
         output = subprocess.check_output([*program, *arguments], cwd=data)
+        print(name, output.decode().strip(), file=sys.stderr)
     return json.loads(output) | {"minutes": round((time.monotonic() - start) / 60, 1)}
 
 

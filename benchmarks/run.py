@@ -10,7 +10,7 @@ from absl import app, flags
 from bert_tf.cli.main import start_tensorflow
 
 NAMES = (
-    *("classification", "stock", "lite", "students", "tasks", "fitting", "pretraining", "gpu", "reading"),
+    *("classification", "stock", "lite", "students", "tasks", "fitting", "pretraining", "gpu", "retrieval", "reading"),
     *("serving", "soak", "limits", "accuracy", "precisions", "releases"),
 )
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from bert_tf.tasks.choice import MultipleChoice as MultipleChoice
     from bert_tf.tasks.classify import TextClassifier as TextClassifier
     from bert_tf.tasks.embed import TextEmbedder as TextEmbedder
+    from bert_tf.tasks.ensemble import Ensemble as Ensemble
     from bert_tf.tasks.features import FeatureExtractor as FeatureExtractor
     from bert_tf.tasks.fill_mask import MaskFiller as MaskFiller
     from bert_tf.tasks.multi_label import MultiLabelClassifier as MultiLabelClassifier
@@ -58,6 +59,7 @@ def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], object
 _HOMES = {
     "BertConfig": "modeling.config",
     "BertEncoder": "checkpoints.encoder",
+    "Ensemble": "tasks.ensemble",
     "FeatureExtractor": "tasks.features",
     "InputError": "errors",
     "LiteModel": "runtime.lite",

@@ -37,6 +37,13 @@ class WholeBatchModel(keras.Model):
         with self.strategy.scope():
             self._symbolic_build(data_batch=batch)
 
+    def build_metrics_for(self, targets: tf.Tensor, outputs: tf.Tensor) -> None:
+        """For a model whose loss does not get the model's own outputs."""
+        with self.strategy.scope():
+            for part in (self._compile_metrics, self._compile_loss):
+                if part is not None and not part.built:
+                    part.build(targets, outputs)
+
     def _maybe_symbolic_build(self, *_: object, **__: object) -> None:
         """Keras's reads a batch, which would change the order of the epochs. `build_metrics` does the rest."""
 

@@ -11,6 +11,7 @@ from bert_tf.errors import InputError, listing
 from bert_tf.runtime.predictor import Predictor
 from bert_tf.runtime.saved_model import ONEDNN_OPS, GraphModel
 from bert_tf.schema.inputs import Arrays, Columns, Inputs, Labels, row_count, to_numpy
+from bert_tf.schema.retrieval import retrieval_data
 from bert_tf.settings import Settings
 
 from .signatures import Signature
@@ -79,7 +80,8 @@ class AccuracyCheck:
 
     def __init__(self, model: Predictor, x: Inputs, y: Labels | None) -> None:
         self._model = model
-        has_targets = y is not None or (not model.task.needs_labels and bool(model.task.metrics))
+        is_retrieval = model.task.retrieves and retrieval_data(x, None) is not None
+        has_targets = y is not None or is_retrieval or (not model.task.needs_labels and bool(model.task.metrics))
         data = model.labelled(x, y).in_memory() if has_targets else None
         columns = data.columns if data else model.task.columns(x)
         if not row_count(columns):
@@ -96,10 +98,9 @@ class AccuracyCheck:
     def measure(self, export: Predictor, max_loss: float) -> Settings:
         task = self._model.task
         if data := self._data:
-            metric = task.export_metric or task.metrics[0]
-            before, after = (
-                task.report(model, data.columns, data.targets).metrics[metric] for model in (self._model, export)
-            )
+            scores = [task.report(model, data.columns, data.targets).metrics for model in (self._model, export)]
+            metric = task.export_metric or task.main_metric(scores[0])
+            before, after = (each[metric] for each in scores)
         else:
             rows = [list(model.predict_rows(self._columns)) for model in (self._model, export)]
             metric, before, after = "agreement", 1.0, task.agreement(*rows)

@@ -39,9 +39,11 @@ def write_saved_model(
 ) -> None:
     settings = model.settings() | {"precision": precision} | ({"fused": True} if fused else {})
     entry_points = signatures(model, with_examples=True) | {SETTINGS_SIGNATURE: settings_signature(settings)}
-    arithmetic = LayerPrecision(model.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32)
-    if precision == "int8" and data:
-        arithmetic.quantized = int8_layers(model, data.inputs)
+    arithmetic = []
+    for member in model.members:
+        arithmetic.append(LayerPrecision(member.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32))
+        if precision == "int8" and data:
+            arithmetic[-1].quantized = int8_layers(member, data.inputs)
     _save(folder, entry_points, arithmetic)
     if fused:
         _fuse(folder)
@@ -56,10 +58,12 @@ def write_saved_model(
     formats.SAVED_MODEL.write(folder, settings)
 
 
-def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: LayerPrecision) -> None:
+def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: list[LayerPrecision]) -> None:
     functions = {}
     for name, (function, samples) in entry_points.items():
-        with arithmetic.applied(is_main_signature=name == DEFAULT_SIGNATURE):
+        with contextlib.ExitStack() as stack:
+            for layers in arithmetic:
+                stack.enter_context(layers.applied(is_main_signature=name == DEFAULT_SIGNATURE))
             functions[name] = trace(function, input_specs(samples[0]))
     # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
     root = tf.Module()

@@ -1,6 +1,7 @@
 """Writes a TFLite folder: a flatbuffer from token ids to the task's answer, with the vocabulary and the settings."""
 
 import contextlib
+import functools
 import io
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import tensorflow as tf
 from bert_tf import storage
 from bert_tf.errors import InputError, listing
 from bert_tf.internals import sublayers, swapped
+from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.layers import ACTIVATIONS, Dense
 from bert_tf.runtime.lite import LiteModel
 from bert_tf.schema import formats
@@ -70,15 +72,15 @@ def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> 
 @contextlib.contextmanager
 def _for_litert(model: TaskModel) -> Iterator[None]:
     """The static layout, and dense layers in the form that the converter makes builtin ops of."""
-    encoder = model.encoder
 
-    def encode(inputs: Features, **options: Any) -> Features:
+    def encode(encoder: Encoder, inputs: Features, **options: Any) -> Features:
         return type(encoder).call(encoder, inputs | {"example_ids": inputs["padding_mask"]}, **options)
 
     def plain(layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:
         activation = tf.nn.gelu if layer.activation == "gelu" else ACTIVATIONS[layer.activation]
         return lambda values: activation(tf.nn.bias_add(tf.matmul(values, layer.kernel), layer.bias))
 
-    dense = {layer: plain(layer) for layer in sublayers(model) if isinstance(layer, Dense)}
-    with without_length_groups(), swapped({encoder: encode, **dense}):
+    dense = {layer: plain(layer) for each in model.members for layer in sublayers(each) if isinstance(layer, Dense)}
+    encoders = {each.encoder: functools.partial(encode, each.encoder) for each in model.members}
+    with without_length_groups(), swapped({**encoders, **dense}):
         yield

@@ -9,14 +9,14 @@ from bert_tf.cli.files import DEV, one_source, read_maybe_labelled, task_name
 from bert_tf.cli.flags import SETTINGS, typed_flags
 from bert_tf.cli.main import start_tensorflow
 from bert_tf.errors import InputError
-from bert_tf.runtime.loading import find_trainable
+from bert_tf.runtime.loading import find_members
 from bert_tf.schema import GLUE, formats
 from bert_tf.serving.settings import ServerSettings
 
 
 def export(values: flags.FlagValues) -> None:
     settings = {"pairs": GLUE[values.task].pairs} if values.task in GLUE else {}
-    task, load = find_trainable(values.model, task_name(values), settings | typed_flags(values, SETTINGS))
+    task, load = find_members(values.model, task_name(values), settings | typed_flags(values, SETTINGS))
     formats.check_export(values.format, values.precision, values.max_loss, bool(values.data), values.fused)
     x, y = read_maybe_labelled(one_source(values.data, DEV, values, task), task) if values.data else (None, None)
 

@@ -36,7 +36,7 @@ from bert_tf.errors import InputError, RowError, counted, listing, log, printabl
 from bert_tf.readers.cells import Cell, spelt
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.sources import Source
-from bert_tf.runtime.loading import FoundModel, exported_task, find_model
+from bert_tf.runtime.loading import FoundModel, exported_task, find_members, find_model
 from bert_tf.runtime.predictor import Predictor
 from bert_tf.schema import GLUE, STSB_RANGE, GlueTask, formats
 from bert_tf.schema.inputs import PREDICT_BATCH_SIZE, Row, encode
@@ -101,8 +101,13 @@ def predict(values: flags.FlagValues) -> None:
 
 
 def _find_model(values: flags.FlagValues) -> FoundModel:
-    find = find_served if re.match("(?i)(https?|grpcs?)://", values.model) else find_model
-    return find(values.model, task_name(values), typed_flags(values, SETTINGS))
+    names, asked = values.model, (task_name(values), typed_flags(values, SETTINGS))
+    is_served = any(re.match("(?i)(https?|grpcs?)://", name) for name in names)
+    if len(names) == 1:
+        return (find_served if is_served else find_model)(names[0], *asked)
+    if is_served:
+        raise InputError("an ensemble is made of model folders or Hub models, since a server gives no logits")
+    return FoundModel(*find_members(names, *asked))
 
 
 def find_served(address: str, task: str | None, settings: Settings) -> FoundModel:
@@ -224,6 +229,7 @@ def write_mistakes(mistakes: list[Mistake], file: LabelledFile, path: str) -> No
         writer.writerow(["line", "expected", "predicted", "severity", "text", "second_text"])
         for row, expected, predicted, severity in mistakes[:MAX_MISTAKES]:
             line, texts, *_ = file.examples[row]
+            texts = tuple(texts.values()) if isinstance(texts, dict) else texts
             texts = [" ".join(texts)] if isinstance(texts, list) else [texts] if isinstance(texts, str) else texts
             writer.writerow([line, *map(_cell, (expected, predicted, round(severity, 4), *texts, "")[:5])])
 

@@ -15,6 +15,7 @@ from bert_tf.cli.flags import typed_flags
 from bert_tf.errors import InputError, RowError, counted, listing, log, printable, quoted
 from bert_tf.readers.corpus import read_running_text
 from bert_tf.readers.layouts import DataFile
+from bert_tf.readers.questions import holds_queries
 from bert_tf.readers.reading import Reading
 from bert_tf.readers.sources import Example, Source
 from bert_tf.readers.table import NoLabelsError
@@ -111,7 +112,8 @@ def read_maybe_labelled(source: Source, task: Task) -> tuple[list[object], list[
     file = DataFile(source)
     if task.metrics and task.needs_labels and (source.label_column or not file.is_plain_text()):
         try:
-            _check_scorable(source, task)
+            if not (task.retrieves and holds_queries(file.table)):
+                _check_scorable(source, task)
             labelled = read_labelled(file, type(task))
         except NoLabelsError as error:
             if source.label_column:
@@ -145,6 +147,7 @@ def _read_whole(reading: Reading, task_type: type[Task], rows: Iterable[Example]
 
 def describe(reading: Reading, task: str, first: Example, counts: str = "") -> None:
     def shown(value: object) -> str:
+        value = tuple(value.values()) if isinstance(value, dict) else value
         if isinstance(value, list | tuple):
             parts = listing(map(shown, value), 8)
             return f"[{parts}]" if isinstance(value, list) else f"({parts})" if len(value) > 1 else parts

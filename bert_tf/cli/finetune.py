@@ -26,6 +26,7 @@ from bert_tf.cli.files import (
 )
 from bert_tf.cli.flags import SETTINGS, typed_flags
 from bert_tf.cli.outputs import CHECKPOINTS, check_folders, claimed, save_run
+from bert_tf.cli.seeds import best_of_seeds
 from bert_tf.errors import InputError, counted, listing, log
 from bert_tf.readers.layouts import DataFile
 from bert_tf.runtime.loading import find_trainable
@@ -33,6 +34,7 @@ from bert_tf.schema import GLUE, check_teacher, task_row
 from bert_tf.schema.inputs import Columns, row_count
 from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.metrics import Scores
+from bert_tf.schema.retrieval import QUERY
 from bert_tf.schema.task import LabelTask, Task, TextTask
 from bert_tf.settings import Settings
 from bert_tf.training.recipe import Recipe, check_metric
@@ -41,13 +43,14 @@ if TYPE_CHECKING:
     from bert_tf.tasks.model import TaskModel
     from bert_tf.training.resume import EpochScores
 
-_TIMED_ROWS = 256
+_TIMED_ROWS, _MOST_SEEDS = 256, 100
 
 
 def finetune(values: flags.FlagValues) -> None:
     recipe = _recipe(values, values.task if values.task in GLUE else None)
     if values.adapter_out and not recipe.lora_rank:
         raise InputError("--adapter_out needs --lora_rank")
+    _check_seeds(values)
     check_folders(values, values.adapter_out)
     file = DataFile(one_source(values.train, TRAIN, values))
     layout = None if values.task else file.task()
@@ -57,28 +60,41 @@ def finetune(values: flags.FlagValues) -> None:
     train = read_labelled(file, row.schema)
     task, keeps_head = row.schema.for_checkpoint(checkpoint, _settings(row.schema, checkpoint, train, values))
     train_data = train.checked_by(task)
-    pairs = isinstance(task, TextTask) and "text_pair" in train_data.columns
+    pairs = isinstance(task, TextTask) and _has_pairs(train_data)
     dev = [
         read_labelled(dataclasses.replace(source, pairs=pairs or None), row.schema)
         for source in sources(values.dev or [], DEV, values, task)
     ]
     dev_data = [file.checked_by(task) for file in dev]
-    if any(("text_pair" in data.columns) != ("text_pair" in train_data.columns) for data in dev_data):
+    if any(_has_pairs(data) != _has_pairs(train_data) for data in dev_data):
         raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
 
-    with claimed(values, values.adapter_out) as strategy:
-        _set_seed(recipe)
+    def train_with(seed: int, checkpoints: str) -> "tuple[TaskModel, Settings]":
+        _set_seed(seeded := dataclasses.replace(recipe, seed=seed))
         with strategy.scope():
             model = row.model_type().assemble(checkpoint, task, keeps_head)
         scores = _epoch_scores(model, recipe, dev_data[0] if dev else None)
         with contextlib.redirect_stdout(sys.stderr):
-            history = model.fit(train.texts, train.labels, **_fit_arguments(recipe, values.out, scores))
-        save_run(model, values.out, values.adapter_out)
+            history = model.fit(train.texts, train.labels, **_fit_arguments(seeded, checkpoints, scores))
+        further = [model.predictor.report_on(data).metrics for data in dev_data[1:]]
+        summary = {"train_loss": history.history["loss"][-1], **_steps(model)}
+        summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
+        return model, {**(with_further_files(dev, [scores.scores, *further]) if dev else {}), **summary}
 
-    further = [model.predictor.report_on(data).metrics for data in dev_data[1:]]
-    summary = {"train_loss": history.history["loss"][-1], **_steps(model)}
-    summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
-    print(json.dumps({**(with_further_files(dev, [scores.scores, *further]) if dev else {}), **summary}))
+    with claimed(values, values.adapter_out) as strategy:
+        first, checkpoints = recipe.seed or 0, storage.join(values.out, CHECKPOINTS)
+        if (values.seeds or 1) == 1:
+            model, summary = train_with(first, checkpoints)
+        else:
+            run = (values.model, task, recipe.deciding(), train.examples, [file.examples for file in dev])
+            seeds = range(first, first + values.seeds)
+            best, summary = best_of_seeds(
+                train_with, seeds, lambda scores: recipe.keep_best or task.main_metric(scores), checkpoints, run
+            )
+            with strategy.scope():
+                model = find_trainable(best, None, {})[1]()
+        save_run(model, values.out, values.adapter_out)
+    print(json.dumps(summary))
 
 
 def distill(values: flags.FlagValues) -> None:
@@ -107,7 +123,13 @@ def distill(values: flags.FlagValues) -> None:
         weights = typed_flags(values, [field.name for field in dataclasses.fields(distillation.LossWeights)])
         with contextlib.redirect_stdout(sys.stderr):
             distillation.distill(
-                teacher, student, x, y, unlabelled, **weights, **_fit_arguments(recipe, values.out, scores)
+                teacher,
+                student,
+                x,
+                y,
+                unlabelled,
+                **weights,
+                **_fit_arguments(recipe, storage.join(values.out, CHECKPOINTS), scores),
             )
         save_run(student, values.out)
 
@@ -117,6 +139,19 @@ def distill(values: flags.FlagValues) -> None:
     for key in both["student"]:
         print(f"{key:22}" + "".join(f"{round(figures[key], 4):12,}" for figures in both.values()), file=sys.stderr)
     print(json.dumps({**scores.scores, **_steps(student), **both}))
+
+
+def _has_pairs(data: LabelledData) -> bool:
+    return "text_pair" in data.columns or QUERY in data.columns
+
+
+def _check_seeds(values: flags.FlagValues) -> None:
+    if values.seeds is not None and not 1 <= values.seeds <= _MOST_SEEDS:
+        raise InputError(f"--seeds must be from 1 to {_MOST_SEEDS}, not {values.seeds}")
+    if (values.seeds or 1) > 1 and not values.dev:
+        raise InputError("--seeds needs --dev, on which the runs are compared")
+    if (values.seeds or 1) > 1 and values.adapter_out:
+        raise InputError("--seeds writes no adapter; run again with the --seed that it prints, and --adapter_out")
 
 
 def _recipe(values: flags.FlagValues, default: str | None) -> Recipe:
@@ -129,7 +164,8 @@ def _recipe(values: flags.FlagValues, default: str | None) -> Recipe:
 
 def _settled_task(layout: str, checkpoint: Checkpoint) -> str:
     """The file decides, unless the model was made for another task that such a file suits too."""
-    keeps_task = checkpoint.is_made_for_task and layout in task_row(checkpoint.task).schema.takes_over
+    is_made = checkpoint.is_made_for_task or not task_row(layout).schema.has_logits  # A head is worth more than none.
+    keeps_task = is_made and layout in task_row(checkpoint.task).schema.takes_over
     task = checkpoint.task if keeps_task else layout
     log.info('The task is taken to be "%s"; --task names another.', task)
     return task
@@ -162,10 +198,10 @@ def _epoch_scores(model: "TaskModel", recipe: Recipe, dev: LabelledData | None) 
     return EpochScores(lambda: model.validate(dev) if dev else {}, recipe.keep_best, dev)
 
 
-def _fit_arguments(recipe: Recipe, out: str, scores: "EpochScores") -> Settings:
+def _fit_arguments(recipe: Recipe, checkpoints: str, scores: "EpochScores") -> Settings:
     return {
         "recipe": dataclasses.replace(recipe, keep_best=None),
-        "checkpoint_folder": storage.join(out, CHECKPOINTS),
+        "checkpoint_folder": checkpoints,
         "callbacks": [scores] if scores.data else [],
         "verbose": 1 if sys.stderr.isatty() else 2,
     }

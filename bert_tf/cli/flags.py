@@ -106,8 +106,9 @@ _TASK = Flag(
 )
 _TRAINED_MODEL = Flag(
     "model",
-    "A Hub name, a model folder, an export, or an address: http://HOST:PORT/v1/models/NAME.",
-    _once,
+    "A Hub name, a model folder, an export, or an address: http://HOST:PORT/v1/models/NAME. Give several names or"
+    " folders for an ensemble.",
+    flags.DEFINE_multi_string,
     required=True,
 )
 _MAX_LENGTH = Flag("max_length", "Tokens that the encoder reads at once. (default: the model's)", flags.DEFINE_integer)
@@ -221,6 +222,7 @@ FLAGS = {
         *_RECIPE_FLAGS,
         _recipe_flag("freeze_layers", "Freeze the embeddings and this many blocks.", flags.DEFINE_integer),
         _recipe_flag("lora_rank", "Train LoRA adapters of this rank, such as 8.", flags.DEFINE_integer),
+        Flag("seeds", "Train with this many seeds, from --seed on, and keep the best on --dev.", flags.DEFINE_integer),
         Flag("adapter_out", "With --lora_rank, a second folder to write, for the adapter alone."),
         Flag(
             "labels",
@@ -274,7 +276,12 @@ FLAGS = {
         *_TEXT_FLAGS,
     ],
     "export": [
-        Flag("model", "A Hub name or a model folder.", _once, required=True),
+        Flag(
+            "model",
+            "A Hub name or a model folder. Give several for an ensemble.",
+            flags.DEFINE_multi_string,
+            required=True,
+        ),
         Flag("out", "A SavedModel goes to OUT/1, OUT/2 and so on; TFLite to OUT itself.", required=True),
         Flag("format", "The kind of export.", _one_of(*EXPORT_PRECISIONS), "saved_model"),
         Flag(

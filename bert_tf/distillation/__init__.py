@@ -17,7 +17,6 @@ from bert_tf.schema import check_teacher
 from bert_tf.schema.inputs import Columns, Inputs, Labels, row_count
 from bert_tf.settings import given
 from bert_tf.tasks.model import TaskModel
-from bert_tf.tokenization.tokenizer import Tokenizer
 
 StudentSource = TaskModel | str | Path | int | Sequence[int]
 
@@ -86,7 +85,7 @@ def student_for(teacher: TaskModel, source: StudentSource) -> TaskModel:
     student = source if isinstance(source, TaskModel) else _of_blocks(teacher, source)
     if student is teacher or type(student) is not type(teacher) or student.labels != teacher.labels:
         raise InputError("the student must be another model, with the teacher's task and its labels in the same order")
-    if _splitting(student.tokenizer) != _splitting(teacher.tokenizer):
+    if student.tokenizer.splitting != teacher.tokenizer.splitting:
         raise InputError(
             "the student and the teacher must split text into the same tokens, but their vocabularies differ;"
             " choose another student, or give a number of the teacher's own blocks"
@@ -107,11 +106,6 @@ def _of_blocks(teacher: TaskModel, numbers: Sequence[int]) -> TaskModel:
         name = re.sub(r"(?<=layer\.)\d+", lambda found: str(numbers[int(found[0])] - 1), name)
         weight.assign(stored[name])
     return student
-
-
-def _splitting(tokenizer: Tokenizer) -> tuple[object, ...]:
-    """What decides a text's tokens."""
-    return tokenizer.vocabulary, dataclasses.replace(tokenizer.config, strip_accents=tokenizer.config.strips_accents)
 
 
 def _taught(teacher: TaskModel, x: Inputs, like: Columns | None) -> tuple[Columns, list[object]]:

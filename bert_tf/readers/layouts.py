@@ -81,6 +81,7 @@ LAYOUTS = (
     Layout(("tag",), _is_conll, _read_conll),
     _of_table(("tag",), tagged.holds_word_lists, tagged.read_word_lists),
     _of_table(("tag",), tagged.holds_word_rows, tagged.read_word_rows),
+    _of_table(("embed", "regress"), questions.holds_queries, questions.read_queries),
     _of_table(("choice",), questions.holds_choices, questions.read_choices),
     _of_table(("qa",), questions.holds_questions, questions.read_questions),
     _of_table(("tag",), tagged.holds_spans, tagged.read_spans),

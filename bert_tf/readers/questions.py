@@ -18,6 +18,8 @@ from bert_tf.readers.reading import Reading, check_none_is_left, is_running_text
 from bert_tf.readers.sources import Row
 from bert_tf.readers.table import Table
 
+_FLAGS = {"0", "1", "true", "false", "yes", "no", ""}
+
 
 def holds_questions(table: Table) -> bool:
     """Where the answers are yes and no, or another column has labels, it is a table of pairs."""
@@ -128,3 +130,24 @@ def _numbered_columns(table: Table) -> list[int]:
         if (match := column_names.NUMBERED_CHOICE.fullmatch(key))
     ]
     return [index for _, index in sorted(found, key=lambda pair: (len(pair[0]), pair[0]))]
+
+
+def holds_queries(table: Table) -> bool:
+    """A column `positive` of ones and zeros would be a label."""
+    is_free = table.labelled and not (table.source.text_column or table.source.label_column)
+    if not (is_free and table.has(column_names.QUERY) and table.has(column_names.POSITIVE)):
+        return False
+    return len({value.casefold() for value in table.values[table.require("", column_names.POSITIVE, "")]} - _FLAGS) > 0
+
+
+def read_queries(table: Table) -> Reading:
+    """An example is a query with a passage that answers it, and perhaps one that does not. It has no label."""
+    names = {"query": column_names.QUERY, "positive": column_names.POSITIVE, "negative": column_names.NEGATIVE}
+    columns = {role: table.require("", group, role) for role, group in names.items() if table.has(group)}
+
+    def texts(cells: list[Cell]) -> dict[str, str]:
+        if listed := [role for role, at in columns.items() if isinstance(cells[at], list)]:
+            raise InputError(f"the {listed[0]} is a list; give a row for each, with the query repeated")
+        return {role: as_text(cells[at]) for role, at in columns.items()}
+
+    return read_table(table, dict(columns), texts, lambda cells: None)

@@ -1,7 +1,10 @@
 """Opens a trained model without being told its task. Its settings are read first, which needs no TensorFlow."""
 
+import dataclasses
+import importlib
+import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -76,6 +79,43 @@ def find_trainable(
         raise InputError(f'{name_or_folder} has no head for the task "{row.schema.name}"; fine-tune it first')
     found, keeps_head = row.schema.for_checkpoint(checkpoint, settings)
     return found, lambda: row.model_type().assemble(checkpoint, found, keeps_head)
+
+
+def find_members(
+    names: Sequence[str | Path], task: str | None, settings: Settings
+) -> "tuple[Task, Callable[[], TaskModel]]":
+    """Like `find_trainable`, for one model or for an ensemble of several."""
+    if len(names) == 1:
+        return find_trainable(names[0], task, settings)
+    tasks, loaders = zip(*(find_trainable(name, task, settings) for name in names), strict=True)
+
+    def load_all() -> "TaskModel":
+        return importlib.import_module("bert_tf.tasks.ensemble").joined([load() for load in loaders])
+
+    return check_members(dict(zip(map(str, names), tasks, strict=True))), load_all
+
+
+def check_members(tasks: Mapping[str, Task]) -> Task:
+    """From the members' tasks, by their names, to their ensemble's: the first's, with the least length."""
+    (first_name, first), *_ = tasks.items()
+    if not first.has_logits:
+        raise InputError(f'the task "{first.name}" has no ensembles, as each model\'s vectors mean something else')
+    shared: dict[str, Callable[[Task], object]] = {
+        "task": lambda task: task.name,
+        "labels": lambda task: listing(sorted(getattr(task, "labels", ())), 10**6),
+        "activation": lambda task: getattr(task, "activation", None),
+    }
+    stated = {name: task.pairs for name, task in tasks.items() if getattr(task, "pairs", None) is not None}  # type: ignore[attr-defined]
+    for (what, of), (name, task) in itertools.product(shared.items(), tasks.items()):
+        if of(task) != of(first):
+            raise InputError(
+                f"the models of an ensemble need the same {what}, but {first_name} has {of(first)!s:.200}, and {name}"
+                f" has {of(task)!s:.200}"
+            )
+    if len(set(stated.values())) > 1:
+        raise InputError(f"{max(stated, key=stated.__getitem__)} reads pairs of texts, but another model single texts")
+    changes: Settings = {"pairs": next(iter(stated.values()))} if stated else {}
+    return dataclasses.replace(first, max_length=min(task.max_length for task in tasks.values()), **changes)
 
 
 def exported_task(source: str | Path, stored: Settings, task: str | None, settings: Settings) -> Task:

@@ -7,6 +7,7 @@ import numpy as np
 
 from bert_tf.errors import InputError, listing
 from bert_tf.readers.cells import parse_numbers
+from bert_tf.schema import retrieval
 from bert_tf.schema.features import LAYERS_HELP
 from bert_tf.schema.inputs import COLUMNS, Columns, Inputs, Labels, Row, text_columns
 from bert_tf.schema.metrics import Report, correlations, cosines, numeric_mistakes, ranks
@@ -20,7 +21,10 @@ if TYPE_CHECKING:
 
 
 POOLINGS = ("mean", "cls", "max", "mean_sqrt_len_tokens")
-NEEDS_PAIRS = "an embedder is trained and scored on pairs of texts, each with a number for how alike they are"
+NEEDS_PAIRS = (
+    "an embedder is trained and scored on pairs of texts, each with a number for how alike they are;"
+    ' or on the columns "query" and "positive"'
+)
 
 
 # Named as in sentence-transformers. Each compares the rows of two `[pairs, size]` arrays.
@@ -35,11 +39,13 @@ _SIMILARITIES = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Embedding(Task):
     name = "embed"
-    metrics = ("pearson", "spearman")
+    metrics = ("pearson", "spearman", *retrieval.METRICS)
     inputs = COLUMNS
     transformers_head = "Model"
     layout = "regress"
     takes_over = ("regress",)
+    has_logits = False
+    retrieves = True
 
     pooling: str = setting("mean", f"One of {', '.join(POOLINGS)}.")
     normalize: bool = setting(False, "Scale each vector to length 1.")
@@ -81,18 +87,31 @@ class Embedding(Task):
         return columns
 
     def read_columns(self, labelled: Columns) -> Columns:
-        return {"text": labelled["text"]}
+        return {"text": labelled[retrieval.POSITIVE if retrieval.QUERY in labelled else "text"]}
 
     def targets(self, columns: Columns, y: Labels) -> np.ndarray:
         return parse_numbers(y)
 
     def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
+        if retrieval.QUERY in columns:
+            return self._search(model, retrieval.Collection(columns))
         first, second = (model.all_answers_to({"text": columns[name]})["embedding"] for name in COLUMNS)
         found = _SIMILARITIES[self.similarity](first, second)
         errors = np.abs(ranks(targets) - ranks(found)) / len(targets)
         return Report(
             correlations(targets, found) | {"examples": len(targets)}, numeric_mistakes(targets, found, errors)
         )
+
+    def _search(self, model: "Predictor", found: retrieval.Collection) -> Report:
+        queries, passages = (
+            model.all_answers_to({"text": each})["embedding"] for each in (found.queries, found.passages)
+        )
+        if self.similarity == "cosine":
+            passages = passages / np.maximum(np.linalg.norm(passages, axis=1, keepdims=True), 1e-20)
+        if self.similarity in ("cosine", "dot"):  # A query's own length changes no ranking.
+            return found.searched(lambda some: queries[some] @ passages.T)
+        compare = _SIMILARITIES[self.similarity]
+        return found.searched(lambda some: np.stack([compare(query[None], passages) for query in queries[some]]))
 
     def agreement(self, expected: list[Row], found: list[Row]) -> float:
         return float(cosines(*(np.array([row["embedding"] for row in rows]) for rows in (expected, found))).mean())

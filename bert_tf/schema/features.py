@@ -22,6 +22,7 @@ LAYERS_HELP = "last, sum_last_four, concat_last_four, or numbers as in 0,6,-1."
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Extraction(WordTask):
     name = "features"
+    has_logits = False
     metrics = ()
     listed = ("features", "words", "start", "end")
     needs_labels = False

@@ -41,6 +41,11 @@ class Report:
         self.mistakes.sort(key=lambda mistake: -mistake.severity)
 
 
+def goodness(metric: str, value: float) -> float:
+    """Higher is better."""
+    return -value if metric in ("loss", "mean_squared_error") else value
+
+
 def class_score(hits: float, actual: float, guessed: float) -> ClassScore:
     shares = (hits / max(guessed, 1), hits / max(actual, 1), 2 * hits / max(actual + guessed, 1))
     return ClassScore(float(shares[0]), float(shares[1]), float(shares[2]), int(actual))

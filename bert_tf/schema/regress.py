@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from bert_tf.errors import InputError, listing
 from bert_tf.readers.cells import parse_numbers
-from bert_tf.schema.inputs import Columns, Labels, Row
+from bert_tf.schema import retrieval
+from bert_tf.schema.inputs import COLUMNS, Columns, Labels, Row
 from bert_tf.schema.metrics import Report, correlations, numeric_mistakes
 from bert_tf.schema.task import TextTask
 from bert_tf.settings import Settings, setting
@@ -25,9 +27,10 @@ SCORE_RANGES = {"identity": (-math.inf, math.inf), "sigmoid": (0, 1), "tanh": (-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Regression(TextTask):
     name = serving_method = "regress"
-    metrics = ("pearson", "spearman", "mean_squared_error")
+    metrics = ("pearson", "spearman", "mean_squared_error", *retrieval.METRICS)
     layout = "regress"
-    takes_over = ("classify",)
+    takes_over = ("classify", "embed")
+    retrieves = True
     distribution = "value"
 
     activation: str = setting("identity", "From the head's output to the score: identity, sigmoid or tanh.")
@@ -44,10 +47,22 @@ class Regression(TextTask):
     def published_settings(cls, checkpoint: "Checkpoint") -> Settings:
         return {"pairs": True, "activation": checkpoint.activation} | super().published_settings(checkpoint)
 
+    def for_data(self, columns: Mapping[str, object]) -> Self:
+        return super().for_data(dict.fromkeys(COLUMNS) if retrieval.QUERY in columns else columns)
+
+    def read_columns(self, labelled: Columns) -> Columns:
+        if retrieval.QUERY not in labelled:
+            return labelled
+        return {"text": labelled[retrieval.QUERY], "text_pair": labelled[retrieval.POSITIVE]}
+
     def targets(self, columns: Columns, y: Labels) -> np.ndarray:
         return parse_numbers(y)
 
     def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
+        if retrieval.QUERY in columns:
+            return retrieval.Collection(columns).reranked(
+                lambda *pairs: model.all_answers_to(self.columns(dict(zip(COLUMNS, pairs, strict=True))))["score"]
+            )
         predicted = model.all_answers_to(columns)["score"]
         errors = np.abs(predicted.astype(float) - targets)
         metrics = {"mean_squared_error": float(np.mean(errors**2)), "examples": len(targets)}

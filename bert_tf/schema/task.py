@@ -23,6 +23,7 @@ from bert_tf.schema.inputs import (
 )
 from bert_tf.schema.labels import LabelledData, class_labels, label_names, placeholder_labels
 from bert_tf.schema.metrics import Report
+from bert_tf.schema.retrieval import retrieval_data
 from bert_tf.settings import Settings, given
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ class Task:
     metrics: ClassVar[tuple[str, ...]]
     export_metric: ClassVar[str | None] = None  # By which an export's loss is measured, if not by the first.
     serving_method: ClassVar[str] = ""  # TF Serving's call over `tf.Example` that suits it: "classify" or "regress".
+    has_logits: ClassVar[bool] = True  # Unlike vectors, they mean the same in every model, and can be averaged.
+    retrieves: ClassVar[bool] = False  # Whether it also trains and scores on queries and their passages.
     has_classes: ClassVar[bool] = False
     # What the logits describe, for a student to follow: "classes", "flags" or a "value". None cannot be distilled.
     distribution: ClassVar[str | None] = None
@@ -148,6 +151,9 @@ class Task:
         raise NotImplementedError
 
     def labelled(self, x: Inputs, y: Labels | None = None, weights: ArrayLike | None = None) -> LabelledData:
+        weights = None if weights is None else np.asarray(weights, np.float32)
+        if self.retrieves and y is None and (data := retrieval_data(x, weights)):
+            return data
         columns = self.labelled_columns(x)
         if y is None and self.needs_labels:
             raise InputError("labels are missing: pass them as the second argument")
@@ -156,9 +162,7 @@ class Task:
         y = columns["text"] if y is None else y if isinstance(y, list | tuple) else np.asarray(y)
         if len(y) != row_count(columns):
             raise InputError(f"there are {row_count(columns)} texts, but {len(y)} labels")
-        return LabelledData(
-            columns, self.targets(columns, y), None if weights is None else np.asarray(weights, np.float32)
-        )
+        return LabelledData(columns, self.targets(columns, y), weights)
 
     def for_labels(self, columns: Columns, like: Columns | None) -> Columns:
         """Rows that a teacher is to label, in a form that can be joined with the labelled rows `like`."""
@@ -169,6 +173,10 @@ class Task:
         raise NotImplementedError
 
     # Answers.
+
+    def main_metric(self, scores: Mapping[str, object]) -> str:
+        """The first of its metrics that the data has."""
+        return next(name for name in self.metrics if name in scores)
 
     def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
         raise NotImplementedError
@@ -261,7 +269,9 @@ class LabelTask(Task):
             return False
         labels, stored = settings["labels"], checkpoint.labels
         if not (fits := sorted(labels) == sorted(stored) or stored == placeholder_labels(len(labels))):
-            log.warning("%s has other labels (%s), so a new head is made.", checkpoint.name, listing(stored))
+            known = [label for label in labels if label in stored]
+            outcome = f"its head is kept only for {listing(known)}" if known else "a new head is made"
+            log.warning("%s has other labels (%s), so %s.", checkpoint.name, listing(stored), outcome)
         return fits
 
     def head_config(self) -> Settings:

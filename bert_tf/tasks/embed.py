@@ -15,26 +15,35 @@ from bert_tf.modeling.heads import Head
 from bert_tf.modeling.layers import Dropout
 from bert_tf.schema.embed import NEEDS_PAIRS, Embedding
 from bert_tf.schema.inputs import COLUMNS
+from bert_tf.schema.retrieval import NEGATIVE, QUERY
 from bert_tf.settings import Settings, given
-from bert_tf.tasks.fitting import KerasLoss
+from bert_tf.tasks.fitting import CompiledLoss, KerasLoss
 from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tasks.retrieval import (
+    check_default_loss,
+    grouped,
+    passages_of,
+    ranking_losses,
+    take_groups,
+    true_negatives,
+)
 from bert_tf.tokenization import ragged
 from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features
 from bert_tf.training.batching import Batch, Data, example_batches, mapped, sampled_targets
 
-_COSENT_SCALE = 20.0
+_SCALE = 20.0  # From a cosine to a logit.
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
 def cosent(scores: tf.Tensor, cosines: tf.Tensor) -> tf.Tensor:
     """CoSENT (Su 2022): of two pairs, the one with the higher score should have the higher cosine."""
-    gaps = _COSENT_SCALE * (cosines[None, :] - cosines[:, None])
+    gaps = _SCALE * (cosines[None, :] - cosines[:, None])
     misordered = tf.where(scores[:, None] > scores[None, :], gaps, -1e4)
     return tf.reduce_logsumexp(tf.concat([[0.0], tf.reshape(misordered, [-1])], axis=0)) + tf.zeros_like(cosines)
 
 
 class PoolingHead(Head):
-    """To `[batch, size]`. Given `pair_rows`, `[pairs, 2]`, it returns those rows' cosines."""
+    """To `[batch, size]`."""
 
     def __init__(self, config: BertConfig, task: Embedding, first: int) -> None:
         """The pooling starts at column `first`."""
@@ -48,9 +57,6 @@ class PoolingHead(Head):
 
     def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
         embedding = self._pooled(tf.cast(encoded["sequence_output"], tf.float32), features["padding_mask"])
-        if "pair_rows" in features:
-            pairs = tf.nn.l2_normalize(tf.gather(embedding[:, : self.size], features["pair_rows"]), axis=2)
-            return tf.reduce_sum(pairs[:, 0] * pairs[:, 1], axis=1)
         return (tf.nn.l2_normalize(embedding, axis=1) if self.task.normalize else embedding)[:, : self.size]
 
     def _pooled(self, states: tf.Tensor, padding_mask: tf.Tensor) -> tf.Tensor:
@@ -63,6 +69,58 @@ class PoolingHead(Head):
             return tf.reduce_max(tf.where(mask, states, tf.float32.min), axis=1)
         count = tf.reduce_sum(tf.cast(mask, tf.float32), axis=1)
         return tf.reduce_sum(states, axis=1) / (count if pooling == "mean" else tf.sqrt(count))
+
+
+class EmbeddingLoss(CompiledLoss):
+    """For scored pairs, the compiled loss on their cosines. For queries, in-batch negatives (Henderson et al. 2017).
+
+    The targets of queries are their `true_negatives`.
+    """
+
+    def totals(self, batch: Batch) -> Features:
+        _, targets, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        return {"targets": targets} | ({} if weights is None else {"weights": tf.cast(weights, tf.float32)})
+
+    def outputs(self, part: Batch, dropout: Dropout) -> tf.Tensor:
+        """`[rows, texts, size]`, of length 1."""
+        features, groups = part[0], part[0]["groups"]
+        with self.model.in_step_precision(dropout):
+            if self.model.needs_static_shapes:
+                vectors = tf.gather(self.model.forward(features, dropout)[0], groups)
+            else:  # Queries are short, so attention would mostly work on their padding beside the passages'.
+                both = [self._embedded(features, columns, dropout) for columns in (groups[:, :1], groups[:, 1:])]
+                vectors = tf.concat(both, axis=1)
+        return tf.nn.l2_normalize(vectors, axis=2)
+
+    def batch_loss(self, outputs: tf.Tensor, totals: Features) -> tf.Tensor:
+        targets, weights = totals["targets"], totals.get("weights")
+        if targets.dtype != tf.bool:
+            # Keras divides it by the number of replicas.
+            loss = self.model.compute_loss(None, targets, _cosines(outputs), weights)
+            return loss * self.model.strategy.num_replicas_in_sync
+        others = tf.matmul(outputs[:, 0], tf.reshape(outputs[:, 1:], [-1, self.model.reduced_size]), transpose_b=True)
+        losses = ranking_losses(_SCALE * _cosines(outputs), _SCALE * others, targets)
+        return tf.reduce_mean(losses if weights is None else losses * weights)
+
+    def share(
+        self, part: Batch, real: tf.Tensor | None, totals: Features, dropout: Dropout
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.batch_loss(outputs := self.outputs(part, dropout), totals), outputs
+
+    def record(self, part: Batch, outputs: tf.Tensor) -> None:
+        if part[1].dtype != tf.bool:
+            super().record(part, _cosines(outputs))
+
+    def _embedded(self, features: Features, groups: tf.Tensor, dropout: Dropout) -> tf.Tensor:
+        grids = {name: tf.gather(features[name], tf.reshape(groups, [-1])) for name in TOKEN_GRIDS}
+        width = tf.reduce_max(ragged.count_true(grids["padding_mask"]))
+        vectors, _ = self.model.forward({name: grid[:, :width] for name, grid in grids.items()}, dropout)
+        return tf.reshape(vectors, [-1, groups.shape[1], self.model.reduced_size])
+
+
+def _cosines(vectors: tf.Tensor) -> tf.Tensor:
+    """Of each row's first two."""
+    return tf.reduce_sum(vectors[:, 0] * vectors[:, 1], axis=1)
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
@@ -161,30 +219,38 @@ class TextEmbedder(TaskModel[Embedding]):
         super().compile(optimizer=optimizer, loss=loss or cosent, **kwargs)
 
     def prepare_for(self, data: Data) -> None:
-        if self.loss is cosent and len(scores := np.unique(sampled_targets(data))) == 1:
+        if QUERY in data.columns:
+            check_default_loss(self, cosent)
+        elif self.loss is cosent and len(scores := np.unique(sampled_targets(data))) == 1:
             raise InputError(
                 f"every pair has the score {scores[0]:g}, but an embedder learns from the order of the scores;"
                 " add pairs that are less alike, such as texts of different rows with the score 0"
             )
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
-        if shuffle_seed is not None and self.loss is cosent and batch_size <= self.step_settings.accumulation_steps:
-            raise InputError("an embedder learns by comparing pairs, so each part of a batch needs two or more")
+        if shuffle_seed is not None and self.loss is cosent and batch_size < 2 and NEGATIVE not in data.columns:
+            raise InputError("an embedder learns by comparing pairs, so a batch needs two or more")
 
-        def tokenize(inputs: dict[str, tf.Tensor], *rest: tf.Tensor) -> Batch:
-            if "text_pair" not in inputs:
+        def tokenize(inputs: dict[str, tf.Tensor], targets: tf.Tensor, *weights: tf.Tensor) -> Batch:
+            if QUERY in inputs:
+                texts, targets = tf.concat([inputs[QUERY][:, None], passages_of(inputs)], 1), true_negatives(inputs)
+            elif "text_pair" in inputs:
+                texts = tf.stack([inputs[name] for name in COLUMNS], axis=1)
+            else:
                 raise InputError(NEEDS_PAIRS)
-            features = self.tokenize(text=tf.reshape(tf.stack([inputs[name] for name in COLUMNS], axis=1), [-1]))
-            pair_rows = tf.reshape(tf.range(tf.size(features["truncated"])), [-1, 2])
-            truncated = tf.reduce_any(tf.gather(features["truncated"], pair_rows), axis=1)
-            return (features | {"pair_rows": pair_rows, "truncated": truncated}, *rest)
+            return grouped(self.tokenize(text=tf.reshape(texts, [-1])), texts.shape[1]), targets, *weights
 
         return mapped(example_batches(data, batch_size, shuffle_seed), tokenize)
 
     def take_features(self, features: Features, rows: tf.Tensor) -> Features:
-        token_rows = tf.reshape(tf.gather(features["pair_rows"], rows), [-1])
-        pair_rows = tf.reshape(tf.range(tf.size(token_rows)), [-1, 2])
-        return {name: tf.gather(features[name], token_rows) for name in TOKEN_GRIDS} | {"pair_rows": pair_rows}
+        return take_groups(features, rows)
+
+    def step_loss(self) -> EmbeddingLoss:
+        return EmbeddingLoss(self)
+
+    def build_metrics(self, batch: Batch) -> None:
+        """Losses and metrics get a score and a cosine for each pair."""
+        self.build_metrics_for(tf.zeros([2]), tf.zeros([2]))
 
     def descriptions(self) -> Settings:
         if self.task.layers != "last":  # sentence-transformers has no way to say so.

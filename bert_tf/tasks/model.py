@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
@@ -66,6 +67,7 @@ class TaskModel[TaskType: Task](Trainer):
     has_token_targets: ClassVar[bool] = False
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
     _has_stored_head = False
+    _others: tuple["TaskModel", ...] = ()
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, task: TaskType, name: str | None = None) -> None:
         super().__init__(name=name, dtype="float32")
@@ -112,7 +114,13 @@ class TaskModel[TaskType: Task](Trainer):
         return self.head(encoded, features, dropout=dropout), encoded
 
     def logits(self, features: Features) -> tf.Tensor:
-        return self.forward(features, Dropout())[0]
+        each = [member.forward(features, Dropout())[0] for member in self.members]
+        return tf.add_n(each) / len(each) if self._others else each[0]
+
+    def take_members(self, others: Sequence[Self]) -> None:
+        """From now on it answers for an ensemble of itself and those. It must not be trained or saved any more."""
+        vars(self)["_others"] = tuple(others)  # Keras would take their weights for this model's.
+        self.forget_traces()
 
     def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
         """All that `decode` needs of a group of rows, as float32: `[rows or wanted tokens, reduced_size]`."""
@@ -205,10 +213,26 @@ class TaskModel[TaskType: Task](Trainer):
         if keeps_head:
             restore(checkpoint, model._trained_head())
             model._has_stored_head = True
-            if model.labels and sorted(model.labels) == sorted(stored := checkpoint.labels):
-                for weight in model.head.weights:
-                    weight.assign(tf.gather(weight.value, list(map(stored.index, model.labels)), axis=-1))
+            if sorted(model.labels) == sorted(stored := checkpoint.labels):
+                model.reorder_head(stored, model.labels)
+        elif cls.task_type.has_head(checkpoint) and set(model.labels) & set(checkpoint.labels):
+            model._take_known_labels(checkpoint)
         return model
+
+    def reorder_head(self, held: list[str], wanted: list[str]) -> None:
+        """From an output for each of the `held` labels to the same in the `wanted` order."""
+        for weight in self.head.weights if wanted else ():
+            weight.assign(tf.gather(weight.value, list(map(held.index, wanted)), axis=-1))
+
+    def _take_known_labels(self, checkpoint: Checkpoint) -> None:
+        """Those that the stored head has keep their weights. A new one starts as their mean, which never wins."""
+        head, stored = self.head.named_weights(), checkpoint.labels
+        restore(checkpoint, {name: weight for name, weight in self._trained_head().items() if name not in head})
+        for name, weight in head.items():
+            outputs = checkpoint.tensors[name]().astype("float32")  # [labels, ...]
+            known = {label: outputs[stored.index(label)] for label in self.labels if label in stored}
+            mean = np.mean(list(known.values()), axis=0)
+            weight.assign(np.transpose([known.get(label, mean) for label in self.labels]))
 
     def like(self, encoder: BertEncoder) -> Self:
         """A model with these settings and a new head, around another encoder."""
@@ -235,6 +259,11 @@ class TaskModel[TaskType: Task](Trainer):
             raise InputError(f"max_length must be from 5 to this model's {limit} positions, not {tokens}")
         self.task = dataclasses.replace(self.task, max_length=tokens)
         self.forget_traces()
+
+    @property
+    def members(self) -> list["TaskModel"]:
+        """The models whose logits it averages: itself, and in an ensemble the others."""
+        return [self, *self._others]
 
     @property
     def predictor(self) -> Predictor:
@@ -405,7 +434,7 @@ class TaskModel[TaskType: Task](Trainer):
         if not self.evaluates_answers or steps:
             return results
         scores = self.predictor.report_on(data.in_memory()).metrics
-        scores = {name: scores[name] for name in self.task.metrics}
+        scores = {name: scores[name] for name in self.task.metrics if name in scores}
         return results | scores if return_dict else [*keras.tree.flatten(results), *scores.values()]
 
     def with_width(self, batch: Batch, width: int | tf.Tensor) -> Batch:
@@ -489,6 +518,7 @@ class TaskModel[TaskType: Task](Trainer):
         for layer, adapted in zip(copy.encoder.dense_layers(), source.dense_layers(), strict=True):
             if adapted.adapter is not None:
                 layer.kernel.assign_add(adapted.adapter.update())
+        vars(copy)["_others"] = tuple(other.merged_copy() for other in self._others)
         return copy
 
     def get_config(self) -> Settings:

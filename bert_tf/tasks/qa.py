@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import NamedTuple, Self
@@ -157,6 +158,12 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
         self.no_answer_threshold = best_threshold(answers, data.targets)
         kept = np.where(answers["no_answer_margin"] <= self._threshold.numpy(), answers["answer"], "")
         return answer_report(kept, answers["score"], data.targets).metrics
+
+    def take_members(self, others: Sequence[Self]) -> None:
+        """Margins are averaged along with the logits, so the thresholds are too."""
+        super().take_members(others)
+        thresholds = [each.no_answer_threshold for each in (self, *others) if each.no_answer_threshold is not None]
+        self.no_answer_threshold = float(np.mean(thresholds)) if thresholds else None
 
     def prepare_for(self, data: Data) -> None:
         if self.no_answer_threshold is None and not all(gold.texts for gold in data.in_memory().targets):

@@ -13,13 +13,37 @@ from bert_tf.modeling.heads import Head, PooledHead
 from bert_tf.modeling.layers import Dropout
 from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.regress import SCORE_RANGES, Regression
+from bert_tf.schema.retrieval import QUERY
 from bert_tf.settings import Settings, given
-from bert_tf.tasks.fitting import KerasLoss
+from bert_tf.tasks.fitting import CompiledLoss, KerasLoss
 from bert_tf.tasks.model import Answers, TaskModel
+from bert_tf.tasks.retrieval import check_default_loss, grouped, is_relevant, passages_of, ranking_losses, take_groups
 from bert_tf.tokenization.tokenizer import Features
-from bert_tf.training.batching import Data, sampled_targets
+from bert_tf.training.batching import Batch, Data, example_batches, mapped, sampled_targets
 
 _ACTIVATIONS = {"identity": tf.identity, "sigmoid": tf.sigmoid, "tanh": tf.tanh}
+_OTHER_ROWS = 3  # Whose positives a reranker's query is also paired with.
+
+
+class RegressionLoss(CompiledLoss):
+    """The compiled loss; or for queries, a ranking loss. Their targets say which of their other passages count."""
+
+    def share(
+        self, part: Batch, real: tf.Tensor | None, totals: tf.Tensor, dropout: Dropout
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        features, targets, *weights = part
+        if "groups" not in features:
+            return super().share(part, real, totals, dropout)
+        with self.model.in_step_precision(dropout):
+            scores = tf.gather(self.model.before_activation(features, dropout)[0][:, 0], features["groups"])
+        losses = ranking_losses(scores[:, 0], scores[:, 1:], targets)
+        for factors in (*weights, *([] if real is None else [real])):
+            losses *= tf.cast(factors, tf.float32)
+        return tf.reduce_sum(losses) / totals, scores
+
+    def record(self, part: Batch, outputs: tf.Tensor) -> None:
+        if "groups" not in part[0]:
+            super().record(part, outputs)
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
@@ -66,8 +90,14 @@ class TextRegressor(TaskModel[Regression]):
         self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()
     ) -> tuple[tf.Tensor, Features]:
         """Its logits are the scores, `[batch, 1]`."""
+        outputs, encoded = self.before_activation(features, dropout, hidden_layers)
+        return _ACTIVATIONS[self.task.activation](outputs), encoded
+
+    def before_activation(
+        self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()
+    ) -> tuple[tf.Tensor, Features]:
         outputs, encoded = super().forward(features, dropout, hidden_layers)
-        return _ACTIVATIONS[self.task.activation](outputs * self.scale + self.offset), encoded
+        return outputs * self.scale + self.offset, encoded
 
     def decode(self, values: tf.Tensor, features: Features) -> Answers:
         return {"score": values[:, 0]}
@@ -80,6 +110,8 @@ class TextRegressor(TaskModel[Regression]):
 
     def prepare_for(self, data: Data) -> None:
         super().prepare_for(data)
+        if QUERY in data.columns:
+            return check_default_loss(self, "mean_squared_error")
         is_new = not self.head.dense.bias.numpy().any()  # Only a head that was never trained has a bias of exactly 0.
         if not is_new and self.task.activation == "identity":
             return
@@ -95,6 +127,32 @@ class TextRegressor(TaskModel[Regression]):
         if is_new and self.task.activation == "identity":
             self.offset.assign(targets.mean())
             self.scale.assign(targets.std() or 1.0)
+
+    def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
+        """A query is paired with its positive, its negative, and the positives of the rows after it."""
+        if QUERY not in data.columns:
+            return super().token_batches(data, batch_size, shuffle_seed)
+
+        def pairs(inputs: dict[str, tf.Tensor], _: tf.Tensor, *weights: tf.Tensor) -> Batch:
+            own, rows = passages_of(inputs), tf.size(inputs[QUERY])
+            after = tf.range(rows)[:, None] + tf.range(1, _OTHER_ROWS + 1)
+            passages = tf.concat([own, tf.gather(own[:, 0], after % rows)], axis=1)
+            is_other = ~is_relevant(inputs, passages) & (passages != "")
+            queries = tf.repeat(inputs[QUERY], passages.shape[1])
+            features = self.tokenize(text=queries, text_pair=tf.reshape(passages, [-1]))
+            return grouped(features, passages.shape[1]), is_other[:, 1:], *weights
+
+        self.task.for_data(data.columns)
+        return mapped(example_batches(data, batch_size, shuffle_seed), pairs)
+
+    def take_features(self, features: Features, rows: tf.Tensor) -> Features:
+        return take_groups(features, rows) if "groups" in features else super().take_features(features, rows)
+
+    def step_loss(self) -> RegressionLoss:
+        return RegressionLoss(self)
+
+    def build_metrics(self, batch: Batch) -> None:
+        self.build_metrics_for(tf.zeros([2]), tf.zeros([2, 1]))
 
     def stored_head(self) -> Arrays:
         """With the units folded in, so that it is the one dense layer that transformers expects."""

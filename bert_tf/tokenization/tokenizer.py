@@ -117,6 +117,11 @@ class Tokenizer:
             else:
                 write_vocabulary(local, self.vocabulary, self.config)
 
+    @property
+    def splitting(self) -> tuple[object, ...]:
+        """What decides a text's tokens."""
+        return self.vocabulary, dataclasses.replace(self.config, strip_accents=self.config.strips_accents)
+
     def get_config(self) -> Settings:
         return {"vocabulary": list(self.vocabulary), **dataclasses.asdict(self.config)}
 

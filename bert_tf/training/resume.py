@@ -21,7 +21,7 @@ from bert_tf.modeling.heads import Weights
 from bert_tf.schema import formats
 from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.labels import LabelledData
-from bert_tf.schema.metrics import Scores
+from bert_tf.schema.metrics import Scores, goodness
 from bert_tf.settings import Settings
 from bert_tf.storage import TERMINATED
 from bert_tf.training.feeding import BatchesFrom, calls, prefetched
@@ -34,8 +34,6 @@ _KEPT = 2
 
 if TYPE_CHECKING:
     from bert_tf.training.trainer import Trainer
-
-_LOWER_IS_BETTER = {"loss", "mean_squared_error"}
 
 _BEST = "best/"
 
@@ -160,7 +158,9 @@ class EpochScores(keras.callbacks.Callback):
         scores = self._score()
         logs.update({f"val_{name}": value for name, value in scores.items() if isinstance(value, float)})
         if self.keep_best:
-            value = logs[f"val_{self.keep_best}"] * (-1 if self.keep_best in _LOWER_IS_BETTER else 1)
+            if f"val_{self.keep_best}" not in logs:
+                raise InputError(f'keep_best "{self.keep_best}" is not one of this data\'s metrics: {listing(scores)}')
+            value = goodness(self.keep_best, logs[f"val_{self.keep_best}"])
             if not value > (-math.inf if self._best is None else self._best):
                 return
             self._best = value

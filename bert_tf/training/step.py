@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import keras
 import tensorflow as tf
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 type Nested = tf.Tensor | dict[str, tf.Tensor]  # Like the targets.
 Logs = dict[str, tf.Tensor]
 _Share = tuple[tf.Tensor, Nested, list[tf.Tensor]]  # Of the loss, the outputs and the gradients.
+_ShareOf = Callable[[Batch, tf.Tensor | None, Nested, Dropout], tuple[tf.Tensor, Nested]]
 
 
 class StepLoss(Protocol):
@@ -37,6 +38,17 @@ class StepLoss(Protocol):
 
     def record(self, part: Batch, outputs: Nested) -> None:
         """Update the model's metrics."""
+
+
+@runtime_checkable
+class BatchLoss(StepLoss, Protocol):
+    """One that compares rows with each other, so that no part of a batch can tell its own share."""
+
+    def outputs(self, part: Batch, dropout: Dropout) -> tf.Tensor:
+        """In float32, with a row for each of the part's."""
+
+    def batch_loss(self, outputs: tf.Tensor, totals: Nested) -> tf.Tensor:
+        """From the outputs of all rows."""
 
 
 def whole_step(model: "Trainer", step_loss: StepLoss, batch: Batch, training: bool) -> Logs:
@@ -56,9 +68,16 @@ def whole_step(model: "Trainer", step_loss: StepLoss, batch: Batch, training: bo
     def on_replica(shard: Batch, real: tf.Tensor | None, totals: Nested) -> None:
         # XLA cannot compile the exchange between mirrored replicas, so there it gets the work on either side.
         compiled = _under_xla(training and model.jit_compile and not is_alone(strategy) and not is_tpu(strategy))
-        loss, outputs, gradients = compiled(lambda *given: _accumulate(model, step_loss, training, *given))(
-            shard, real, totals
-        )
+
+        def accumulate(share_of: _ShareOf, differentiates: bool, shard: Batch) -> _Share:
+            return compiled(lambda *given: _accumulate(model, share_of, training, differentiates, *given))(
+                shard, real, totals
+            )
+
+        if real is not None and isinstance(step_loss, BatchLoss):
+            loss, outputs, gradients = _in_two_passes(step_loss, accumulate, training, shard, totals, rows)
+        else:
+            loss, outputs, gradients = accumulate(step_loss.share, training, shard)
         if training:
             if replicas > 1:
                 gradients = tf.distribute.get_replica_context().all_reduce("sum", gradients)
@@ -81,20 +100,56 @@ def whole_step(model: "Trainer", step_loss: StepLoss, batch: Batch, training: bo
     return model.get_metrics_result()
 
 
+def _in_two_passes(
+    step_loss: BatchLoss,
+    accumulate: Callable[[_ShareOf, bool, Batch], _Share],
+    training: bool,
+    shard: Batch,
+    totals: Nested,
+    rows: int | tf.Tensor,
+) -> _Share:
+    """Gao et al. 2021: find the whole batch's outputs and the loss's slope in each, then run each part again for it.
+
+    Both passes draw the same dropout, and neither holds more than one part's activations.
+    """
+    context = tf.distribute.get_replica_context()
+    _, own, _ = accumulate(lambda part, _, __, dropout: (tf.zeros([]), step_loss.outputs(part, dropout)), False, shard)
+    replicas, size = context.num_replicas_in_sync, tf.shape(own)[0]
+    outputs = context.all_gather(own, axis=0) if replicas > 1 else own
+    with tf.GradientTape() as tape:
+        tape.watch(outputs)
+        loss = step_loss.batch_loss(outputs[:rows], totals)
+    if not training:
+        return loss / replicas, own, []
+    slopes = tf.gather(tape.gradient(loss, outputs), context.replica_id_in_sync_group * size + tf.range(size))
+
+    def along_slopes(part: Batch, real: tf.Tensor | None, totals: Nested, dropout: Dropout) -> tuple[tf.Tensor, Nested]:
+        found = step_loss.outputs(part, dropout)
+        return tf.reduce_sum(found * part[1]), found
+
+    return loss / replicas, own, accumulate(along_slopes, True, (shard[0], slopes))[2]
+
+
 def _accumulate(
-    model: "Trainer", step_loss: StepLoss, training: bool, shard: Batch, real: tf.Tensor | None, totals: Nested
+    model: "Trainer",
+    share_of: _ShareOf,
+    training: bool,
+    differentiates: bool,
+    shard: Batch,
+    real: tf.Tensor | None,
+    totals: Nested,
 ) -> _Share:
     """A replica's share of the loss, its outputs, and its share of the gradients."""
     settings = model.step_settings
-    parts, weights = settings.accumulation_steps, model.trainable_weights if training else []
+    parts, weights = settings.accumulation_steps, model.trainable_weights if differentiates else []
 
     def micro_batch(number: int | tf.Tensor, batch: Batch, real: tf.Tensor | None) -> _Share:
-        if not training:
-            loss, outputs = step_loss.share(batch, real, totals, Dropout())
-            return loss, outputs, []
-        dropout = Dropout(tf.stack([settings.seed, tf.cast(model.optimizer.iterations, tf.int32) * parts + number]))
+        seed = [settings.seed, tf.cast(model.optimizer.iterations, tf.int32) * parts + number] if training else None
+        dropout = Dropout(seed and tf.stack(seed))
+        if not differentiates:
+            return *share_of(batch, real, totals, dropout), []
         with tf.GradientTape() as tape:
-            loss, outputs = step_loss.share(batch, real, totals, dropout)
+            loss, outputs = share_of(batch, real, totals, dropout)
             scaled = model.optimizer.scale_loss(loss)
         # An embedding's sparse gradient repeats rows, so its norm is only right once it is dense.
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")

@@ -118,7 +118,7 @@ def test_one_missing_label_is_a_bad_row_for_distill(command, trained_folder):
 
 def test_a_second_model_or_file_is_refused_not_dropped(command):
     with pytest.raises(flags.Error, match=r"--model=B.*given twice"):
-        command("evaluate --model A --model B --data a.csv")
+        command("finetune --model A --model B --train a.csv --out run")
     with pytest.raises(flags.Error, match=r"--train=b.*given twice"):
         command("finetune --model A --train a --train b --out run")
 
