@@ -14,7 +14,7 @@ from harness import DATA, Worker, alternate, print_table, ratio_with_range, roun
 BATCH_SIZE, MAX_LENGTH, DEV_QUESTIONS = 32, 256, 2000
 
 _MODEL = flags.DEFINE_string("model", "google/bert_uncased_L-2_H-128_A-2", "The encoder.")
-_STEPS = flags.DEFINE_integer("steps", 200, "Of a run, which starts from the pretrained model.")
+_STEPS = flags.DEFINE_integer("steps", 150, "Of a run, which starts from the pretrained model.")
 _RATE = flags.DEFINE_float("learning_rate", 3e-4, "The peak.")
 _SCORES = flags.DEFINE_bool("scores", True, "Whether to score each run's model.")
 
@@ -99,7 +99,7 @@ def main() -> None:
         Worker(sys.executable, "retrieval", "Ours", Path(folder)) as ours,
         Worker(sys.executable, "retrieval", "SentenceTransformers", Path(folder)) as theirs,
     ):
-        for seed in range(rounds()):
+        for seed in range(rounds(2)):
             training = questions("train-v1.1-part.json", _STEPS.value * BATCH_SIZE, seed)
             workers = dict([("ours", ours), ("theirs", theirs)][:: -1 if seed % 2 else 1])
             for name, done in alternate(

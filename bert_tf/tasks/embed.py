@@ -85,12 +85,9 @@ class EmbeddingLoss(CompiledLoss):
         """`[rows, texts, size]`, of length 1."""
         features, groups = part[0], part[0]["groups"]
         with self.model.in_step_precision(dropout):
-            if self.model.needs_static_shapes:
-                vectors = tf.gather(self.model.forward(features, dropout)[0], groups)
-            else:  # Queries are short, so attention would mostly work on their padding beside the passages'.
-                both = [self._embedded(features, columns, dropout) for columns in (groups[:, :1], groups[:, 1:])]
-                vectors = tf.concat(both, axis=1)
-        return tf.nn.l2_normalize(vectors, axis=2)
+            whole = self.model.needs_static_shapes
+            vectors = self.model.forward(features, dropout)[0] if whole else self._by_length(features, dropout)
+        return tf.nn.l2_normalize(tf.gather(vectors, groups), axis=2)
 
     def batch_loss(self, outputs: tf.Tensor, totals: Features) -> tf.Tensor:
         targets, weights = totals["targets"], totals.get("weights")
@@ -111,11 +108,16 @@ class EmbeddingLoss(CompiledLoss):
         if part[1].dtype != tf.bool:
             super().record(part, _cosines(outputs))
 
-    def _embedded(self, features: Features, groups: tf.Tensor, dropout: Dropout) -> tf.Tensor:
-        grids = {name: tf.gather(features[name], tf.reshape(groups, [-1])) for name in TOKEN_GRIDS}
-        width = tf.reduce_max(ragged.count_true(grids["padding_mask"]))
-        vectors, _ = self.model.forward({name: grid[:, :width] for name, grid in grids.items()}, dropout)
-        return tf.reshape(vectors, [-1, groups.shape[1], self.model.reduced_size])
+    def _by_length(self, features: Features, dropout: Dropout) -> tf.Tensor:
+        """The queries, the shorter passages and the longer ones, or attention would mostly work on padding."""
+        lengths = ragged.count_true(features["padding_mask"])
+        order, queries = tf.argsort(lengths, stable=True), tf.shape(features["groups"])[0]
+        middle, parts = (queries + tf.size(order) + 1) // 2, []
+        for rows in (order[:queries], order[queries:middle], order[middle:]):
+            width = tf.maximum(tf.reduce_max(tf.gather(lengths, rows)), self.model.head.first + 1)
+            grids = {name: tf.gather(features[name][:, :width], rows) for name in TOKEN_GRIDS}
+            parts.append(self.model.forward(grids, dropout)[0])
+        return tf.gather(tf.concat(parts, axis=0), tf.math.invert_permutation(order))
 
 
 def _cosines(vectors: tf.Tensor) -> tf.Tensor:
@@ -248,7 +250,7 @@ class TextEmbedder(TaskModel[Embedding]):
     def step_loss(self) -> EmbeddingLoss:
         return EmbeddingLoss(self)
 
-    def build_metrics(self, batch: Batch) -> None:
+    def build_metrics(self, batch: object) -> None:
         """Losses and metrics get a score and a cosine for each pair."""
         self.build_metrics_for(tf.zeros([2]), tf.zeros([2]))
 

@@ -24,7 +24,7 @@ class Ensemble(Predictor):
         if isinstance(members, str) or len(members) < 2:
             raise InputError("an ensemble needs a list of two or more models")
         if not any(isinstance(member, TaskModel) for member in members):
-            self._model = find_members(members, None, {})[1]()  # type: ignore[arg-type]
+            self._model = find_members(members, None, {})[1]()
         else:
             self._model = joined([_own_copy(member) for member in members])
         super().__init__(self._model.task, self._model.run)

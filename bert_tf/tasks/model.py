@@ -119,7 +119,7 @@ class TaskModel[TaskType: Task](Trainer):
 
     def take_members(self, others: Sequence[Self]) -> None:
         """From now on it answers for an ensemble of itself and those. It must not be trained or saved any more."""
-        vars(self)["_others"] = tuple(others)  # Keras would take their weights for this model's.
+        object.__setattr__(self, "_others", tuple(others))  # Keras would take their weights for this model's.
         self.forget_traces()
 
     def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
@@ -518,7 +518,7 @@ class TaskModel[TaskType: Task](Trainer):
         for layer, adapted in zip(copy.encoder.dense_layers(), source.dense_layers(), strict=True):
             if adapted.adapter is not None:
                 layer.kernel.assign_add(adapted.adapter.update())
-        vars(copy)["_others"] = tuple(other.merged_copy() for other in self._others)
+        object.__setattr__(copy, "_others", tuple(other.merged_copy() for other in self._others))
         return copy
 
     def get_config(self) -> Settings:

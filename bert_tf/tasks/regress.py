@@ -151,7 +151,7 @@ class TextRegressor(TaskModel[Regression]):
     def step_loss(self) -> RegressionLoss:
         return RegressionLoss(self)
 
-    def build_metrics(self, batch: Batch) -> None:
+    def build_metrics(self, batch: object) -> None:
         self.build_metrics_for(tf.zeros([2]), tf.zeros([2, 1]))
 
     def stored_head(self) -> Arrays:

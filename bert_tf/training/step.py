@@ -115,7 +115,7 @@ def _in_two_passes(
     context = tf.distribute.get_replica_context()
     _, own, _ = accumulate(lambda part, _, __, dropout: (tf.zeros([]), step_loss.outputs(part, dropout)), False, shard)
     replicas, size = context.num_replicas_in_sync, tf.shape(own)[0]
-    outputs = context.all_gather(own, axis=0) if replicas > 1 else own
+    outputs: tf.Tensor = context.all_gather(own, axis=0) if replicas > 1 else own
     with tf.GradientTape() as tape:
         tape.watch(outputs)
         loss = step_loss.batch_loss(outputs[:rows], totals)

@@ -107,6 +107,12 @@ def test_a_file_of_queries_trains_an_embedder_or_a_reranker(command, task, flag)
         assert export["measured"]["metric"] == "ndcg_at_10"
 
 
+def test_a_last_batch_of_one_row_is_taken(small):
+    model = small(bert_tf.TextEmbedder)
+    model.fit({name: ROWS[name] for name in ("query", "positive")}, batch_size=3, epochs=1, verbose=0)
+    assert model.optimizer.iterations.numpy() == 3 and np.isfinite(weights_of(model)).all()
+
+
 def test_a_cross_encoder_stays_one():
     assert [_settled_task("embed", Checkpoint(name)) for name in (RERANKER, MINILM)] == ["regress", "embed"]
 
