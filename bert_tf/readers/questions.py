@@ -133,8 +133,8 @@ def _numbered_columns(table: Table) -> list[int]:
 
 
 def holds_queries(table: Table) -> bool:
-    """A column `positive` of ones and zeros would be a label."""
-    is_free = table.labelled and not (table.source.text_column or table.source.label_column)
+    """A column `positive` of ones and zeros would be a label. With a `label`, the two texts are a pair to classify."""
+    is_free = table.labelled and not (table.source.text_column or table.source.label_column or "label" in table.keys)
     if not (is_free and table.has(column_names.QUERY) and table.has(column_names.POSITIVE)):
         return False
     return len({value.casefold() for value in table.values[table.require("", column_names.POSITIVE, "")]} - _FLAGS) > 0

@@ -350,3 +350,12 @@ def test_a_total_below_scores_is_no_example(save):
     with pytest.raises(bert_tf.InputError, match="line 6: the last row looks like a total"):
         read(save(rows + "Total,8\n"))
     assert labels_of(save(rows)) == ("regress", [0.5, 1.5, 2.5, 3.5])
+
+
+def test_queries_and_positives_are_for_retrieval_unless_a_column_is_the_label(save):
+    rows = [{"Anchor": f"Question {at}?", "Positive": text, "negative": None} for at, text in enumerate(TEXTS)]
+    task, examples = read(save(rows))
+    assert (task, examples[1].texts) == ("embed", {"query": "Question 1?", "positive": TEXTS[1], "negative": ""})
+    flagged = [{"query": text, "positive": at % 2} for at, text in enumerate(TEXTS)]
+    assert labels_of(save(flagged)) == ("classify", list("0101"))
+    assert DataFile(Source(save([row | {"label": at % 2} for at, row in enumerate(rows)]))).task() == "classify"
