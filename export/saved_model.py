@@ -40,7 +40,7 @@ def write_saved_model(
     settings = model.settings() | {"precision": precision} | ({"fused": True} if fused else {})
     entry_points = signatures(model, with_examples=True) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     arithmetic = []
-    for member in model.members:
+    for member in model.members():
         arithmetic.append(LayerPrecision(member.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32))
         if precision == "int8" and data:
             arithmetic[-1].quantized = int8_layers(member, data.inputs)

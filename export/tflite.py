@@ -80,7 +80,7 @@ def _for_litert(model: TaskModel) -> Iterator[None]:
         activation = tf.nn.gelu if layer.activation == "gelu" else ACTIVATIONS[layer.activation]
         return lambda values: activation(tf.nn.bias_add(tf.matmul(values, layer.kernel), layer.bias))
 
-    dense = {layer: plain(layer) for each in model.members for layer in sublayers(each) if isinstance(layer, Dense)}
-    encoders = {each.encoder: functools.partial(encode, each.encoder) for each in model.members}
+    dense = {layer: plain(layer) for each in model.members() for layer in sublayers(each) if isinstance(layer, Dense)}
+    encoders = {each.encoder: functools.partial(encode, each.encoder) for each in model.members()}
     with without_length_groups(), swapped({**encoders, **dense}):
         yield

@@ -114,7 +114,7 @@ class TaskModel[TaskType: Task](Trainer):
         return self.head(encoded, features, dropout=dropout), encoded
 
     def logits(self, features: Features) -> tf.Tensor:
-        each = [member.forward(features, Dropout())[0] for member in self.members]
+        each = [member.forward(features, Dropout())[0] for member in self.members()]
         return tf.add_n(each) / len(each) if self._others else each[0]
 
     def take_members(self, others: Sequence[Self]) -> None:
@@ -260,9 +260,8 @@ class TaskModel[TaskType: Task](Trainer):
         self.task = dataclasses.replace(self.task, max_length=tokens)
         self.forget_traces()
 
-    @property
     def members(self) -> list["TaskModel"]:
-        """The models whose logits it averages: itself, and in an ensemble the others."""
+        """Those whose logits it averages: itself, and in an ensemble the others. Keras would save a property."""
         return [self, *self._others]
 
     @property

@@ -23,7 +23,7 @@ def test_it_decodes_the_mean_of_the_logits_whatever_the_order_of_labels(small):
     before, ensemble = weights_of(second), bert_tf.Ensemble([first, second])
     expected = scipy.special.softmax((own[0] + own[1][:, [1, 2, 0]]) / 2, axis=1)
     np.testing.assert_allclose(ensemble.predict(TEXTS)["probabilities"], expected, atol=1e-5)
-    assert ensemble.task.max_length == 64 and first.members == [first]
+    assert ensemble.task.max_length == 64 and first.members() == [first]
     np.testing.assert_array_equal(weights_of(second), before)
 
 
