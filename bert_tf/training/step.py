@@ -224,7 +224,7 @@ class StepFunction:
 
     def _trace(self, batch: Batch, spec: Batch) -> Callable[[Batch], Logs]:
         model, alone = self._model, is_alone(self._model.strategy)
-        if not alone or self._step == model.train_step:
+        if not alone or (self._step == model.train_step and not model.run_eagerly):
             model.build_metrics(_unstacked(batch, 0) if self._loops else batch)
         if model.run_eagerly:
             return self._step

@@ -94,7 +94,7 @@ class Trainer(WholeBatchModel):
 
     @property
     def loops_on_device(self) -> bool:
-        return self.needs_static_shapes and self.steps_per_execution > 1
+        return self.needs_static_shapes and self.steps_per_execution > 1 and not self.run_eagerly
 
     # Keras's methods.
 

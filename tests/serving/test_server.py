@@ -119,7 +119,7 @@ def from_ids(token_ids, length):
         ("/m:predict", {"instances": [["a", "b"], ["c", "d"]]}, 400, "The input text must have 1 axis"),
         ("/m:predict", {"instances": ["ab  " * 2**21, *["a"] * 31], "signature_name": "tokenize"}, 400, "in the reply"),
         ("/m:predict", {"instances": [[]] * 1_600_000}, 400, "3000000 values, lists and keys"),
-        ("/m:classify", {"examples": [{"text": "a"}]}, 400, "use predict"),
+        ("/m:classify", {"examples": [{"text": "a"}]}, 400, 'give "classify" as the signature_name'),
         ("/m:predict", {"instances": ["a", 5]}, 400, "of type string"),
         ("/m:predict", {"instances": [{"sentence": "a"}]}, 400, "exactly the keys: text"),
         ("/m:predict", {"instances": ["a"], "signature_name": "nope"}, 400, '"nope" not found'),
