@@ -99,7 +99,7 @@ class AccuracyCheck:
         task = self._model.task
         if data := self._data:
             scores = [task.report(model, data.columns, data.targets).metrics for model in (self._model, export)]
-            metric = task.export_metric or task.main_metric(scores[0])
+            metric = task.export_metric or task.metrics_for(data.columns)[0]
             before, after = (each[metric] for each in scores)
         else:
             rows = [list(model.predict_rows(self._columns)) for model in (self._model, export)]

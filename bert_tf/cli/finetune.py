@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import sys
 import time
@@ -68,6 +69,8 @@ def finetune(values: flags.FlagValues) -> None:
     dev_data = [file.checked_by(task) for file in dev]
     if any(_has_pairs(data) != _has_pairs(train_data) for data in dev_data):
         raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
+    metrics = task.metrics_for((dev_data or [train_data])[0].columns)
+    check_metric(recipe.keep_best, metrics, bool(dev))
 
     def train_with(seed: int, checkpoints: str) -> "tuple[TaskModel, Settings]":
         _set_seed(seeded := dataclasses.replace(recipe, seed=seed))
@@ -86,11 +89,10 @@ def finetune(values: flags.FlagValues) -> None:
         if (values.seeds or 1) == 1:
             model, summary = train_with(first, checkpoints)
         else:
-            run = (values.model, task, recipe.deciding(), train.examples, [file.examples for file in dev])
+            digest = hashlib.sha256(repr([file.examples for file in (train, *dev)]).encode()).hexdigest()
+            run = task.settings() | recipe.deciding() | {"model": values.model, "the data's checksum": digest[:16]}
             seeds = range(first, first + values.seeds)
-            best, summary = best_of_seeds(
-                train_with, seeds, lambda scores: recipe.keep_best or task.main_metric(scores), checkpoints, run
-            )
+            best, summary = best_of_seeds(train_with, seeds, recipe.keep_best or metrics[0], checkpoints, run)
             with strategy.scope():
                 model = find_trainable(best, None, {})[1]()
         save_run(model, values.out, values.adapter_out)

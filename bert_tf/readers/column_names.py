@@ -36,7 +36,7 @@ LABEL = (
 SCORE = ({"score", "similarity", "similarityscore"}, {"label"}, {"rating", "stars", "value", "target", "relevance"})
 LABEL_LIST = (LABEL[0], {"labels"}, {"label"}, {"tags", "categories", "classes", "topics", "genres"}, LABEL[2])
 ANY_LABEL = (*LABEL, SCORE[0], *LABEL_LIST)
-QUERY, POSITIVE, NEGATIVE = ({"query"}, {"anchor", "question"}), ({"positive"},), ({"negative"},)
+RETRIEVAL = {"query": ({"query"}, {"anchor", "question"}), "positive": ({"positive"},), "negative": ({"negative"},)}
 QUESTION = ({"question"}, {"query"})
 CONTEXT = ({"context"}, {"passage", "paragraph", "document", "text"})
 ANSWER = ({"answers"}, {"answer"}, {"answertext"})
@@ -64,7 +64,7 @@ BOOKKEEPING |= {"inputhash", "taskhash", "viewid", "sessionid", "annotatorid", "
 
 # What tells a header from a row. Names that are just as likely to be labels, such as "pos", are left out.
 KNOWN = set[str]().union(*PAIRS, *TEXT, *LABEL[1:], *SCORE[:1], *CONTEXT[:1], *ANSWER, *CHOICES, *WORDS[:1], *TAGS[:2])
-KNOWN |= CHOICE_CONTEXT[0] | ID[0] | QUERY[0] | {"anchor"}
+KNOWN |= CHOICE_CONTEXT[0] | ID[0] | {"query", "anchor"}
 
 
 def key(name: str) -> str:

@@ -134,16 +134,18 @@ def _numbered_columns(table: Table) -> list[int]:
 
 def holds_queries(table: Table) -> bool:
     """A column `positive` of ones and zeros would be a label. With a `label`, the two texts are a pair to classify."""
+    names = column_names.RETRIEVAL
     is_free = table.labelled and not (table.source.text_column or table.source.label_column or "label" in table.keys)
-    if not (is_free and table.has(column_names.QUERY) and table.has(column_names.POSITIVE)):
+    if not (is_free and table.has(names["query"]) and table.has(names["positive"])):
         return False
-    return len({value.casefold() for value in table.values[table.require("", column_names.POSITIVE, "")]} - _FLAGS) > 0
+    return len({value.casefold() for value in table.values[table.require("", names["positive"], "")]} - _FLAGS) > 0
 
 
 def read_queries(table: Table) -> Reading:
     """An example is a query with a passage that answers it, and perhaps one that does not. It has no label."""
-    names = {"query": column_names.QUERY, "positive": column_names.POSITIVE, "negative": column_names.NEGATIVE}
-    columns = {role: table.require("", group, role) for role, group in names.items() if table.has(group)}
+    columns = {
+        role: table.require("", group, role) for role, group in column_names.RETRIEVAL.items() if table.has(group)
+    }
 
     def texts(cells: list[Cell]) -> dict[str, str]:
         if listed := [role for role, at in columns.items() if isinstance(cells[at], list)]:

@@ -227,6 +227,11 @@ def find_columns(table: Table, label_names: Names, taken: Sequence[int] = ()) ->
         if len(candidates) != 1 or (candidates[0] in others and not repeats(table.values[candidates[0]])):
             flags = [at for at in candidates if set(table.values[at]) <= {"0", "1"}]
             advice = ". If each column of 0 and 1 is a label, give --task multi_label" * (len(flags) > 1)
+            if (
+                all(is_running_text(table.values[at]) for at in (*texts, *candidates))
+                and len({*texts, *candidates}) == 2
+            ):
+                advice = '. To train a search model on the two texts, name their columns "query" and "positive"'
             raise table.unclear(f"it is not clear which column holds the label{advice}", "label_column", is_absent=True)
         label = candidates[0]
     if len({*texts, label}) <= len(texts):

@@ -62,6 +62,16 @@ def label_ids(values: Iterable[object], labels: Sequence[str]) -> np.ndarray:
     return np.array(found, np.int32)
 
 
+def known_labels(labels: Sequence[str], stored: Sequence[str]) -> dict[str, int]:
+    """Those that a stored head has, in any letter case, with their places in it."""
+    places = {_key(label): place for place, label in enumerate(stored)}
+    return {
+        label: stored.index(label) if label in stored else places[_key(label)]
+        for label in labels
+        if _key(label) in places
+    }
+
+
 def _key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 

@@ -1,16 +1,19 @@
 """Queries, each with a passage that answers it and perhaps one that does not; and how well a model ranks passages."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, cast
 
 import numpy as np
 
 from bert_tf.errors import InputError, RowError
+from bert_tf.readers import column_names
+from bert_tf.readers.column_names import key
 from bert_tf.schema.inputs import Columns, Inputs, equally_long, note_ignored, objects, strings
 from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.metrics import Mistake, Report
 
-QUERY, POSITIVE, NEGATIVE = NAMES = ("query", "positive", "negative")
+QUERY, POSITIVE, NEGATIVE = _TITLES = column_names.RETRIEVAL
 METRICS = ("ndcg_at_10", "mrr", "recall_at_1", "recall_at_10")
 RERANKED = 20  # Passages for each query. A reranker reads every pair, so it cannot be given them all.
 _BLOCK_SCORES = 2**22
@@ -19,16 +22,25 @@ _BLOCK_SCORES = 2**22
 def retrieval_data(x: Inputs, weights: np.ndarray | None) -> LabelledData | None:
     """If `x` is a table, or a list of records, with the columns `query` and `positive`."""
     if isinstance(x, list) and x and isinstance(x[0], Mapping):
-        x = {name: [row.get(name) for row in x] for name in x[0].keys() | ({NEGATIVE} & set().union(*x))}
-    table = cast(Mapping[str, Any], x)
-    if not (isinstance(x, Mapping) or hasattr(x, "columns")) or not (QUERY in table and POSITIVE in table):
+        x = {name: [row.get(name) for row in x] for name in dict.fromkeys(itertools.chain(*x))}
+    if not (isinstance(x, Mapping) or hasattr(x, "columns")):
         return None
-    note_ignored(table, NAMES)
-    columns = {name: strings(table[name], name) for name in (QUERY, POSITIVE)}
-    if NEGATIVE in table:  # A row may have none, which pandas holds as NaN.
-        columns[NEGATIVE] = strings(
-            ["" if text is None or text != text else text for text in table[NEGATIVE]], NEGATIVE
-        )
+    table = cast(Mapping[str, Any], x)
+    titles = {key(str(title)): title for title in table}
+    found = {
+        name: titles[min(known)]
+        for name, groups in _TITLES.items()
+        for group in groups[::-1]
+        if (known := group & titles.keys())
+    }
+    if QUERY not in found or POSITIVE not in found:
+        return None
+    note_ignored(table, list(found.values()))
+    columns = {name: strings(table[found[name]], name) for name in (QUERY, POSITIVE)}
+    if NEGATIVE in found:  # A row may have none, which pandas holds as NaN or NA.
+        cells = table[found[NEGATIVE]]
+        texts = ["" if not isinstance(cell, str) and str(cell) in ("None", "nan", "<NA>") else cell for cell in cells]
+        columns[NEGATIVE] = strings(texts, NEGATIVE)
     for name in (QUERY, POSITIVE):
         if blank := [row for row, text in enumerate(columns[name]) if not text.strip()]:
             raise RowError(blank[0], f"the {name} is empty")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bert_tf.errors import InputError, listing, log
+from bert_tf.schema import retrieval
 from bert_tf.schema.inputs import (
     COLUMNS,
     Arrays,
@@ -21,9 +22,8 @@ from bert_tf.schema.inputs import (
     with_count,
     word_columns,
 )
-from bert_tf.schema.labels import LabelledData, class_labels, label_names, placeholder_labels
+from bert_tf.schema.labels import LabelledData, class_labels, known_labels, label_names, placeholder_labels
 from bert_tf.schema.metrics import Report
-from bert_tf.schema.retrieval import retrieval_data
 from bert_tf.settings import Settings, given
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class Task:
 
     def labelled(self, x: Inputs, y: Labels | None = None, weights: ArrayLike | None = None) -> LabelledData:
         weights = None if weights is None else np.asarray(weights, np.float32)
-        if self.retrieves and y is None and (data := retrieval_data(x, weights)):
+        if self.retrieves and y is None and (data := retrieval.retrieval_data(x, weights)):
             return data
         columns = self.labelled_columns(x)
         if y is None and self.needs_labels:
@@ -174,9 +174,9 @@ class Task:
 
     # Answers.
 
-    def main_metric(self, scores: Mapping[str, object]) -> str:
-        """The first of its metrics that the data has."""
-        return next(name for name in self.metrics if name in scores)
+    def metrics_for(self, columns: Mapping[str, object]) -> tuple[str, ...]:
+        """Those that labelled data of these columns has. The first is the main one."""
+        return tuple(name for name in self.metrics if (name in retrieval.METRICS) == (retrieval.QUERY in columns))
 
     def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
         raise NotImplementedError
@@ -269,8 +269,8 @@ class LabelTask(Task):
             return False
         labels, stored = settings["labels"], checkpoint.labels
         if not (fits := sorted(labels) == sorted(stored) or stored == placeholder_labels(len(labels))):
-            known = [label for label in labels if label in stored]
-            outcome = f"its head is kept only for {listing(known)}" if known else "a new head is made"
+            known = known_labels(labels, stored)
+            outcome = f"its head is kept for {listing(known)}" if known else "a new head is made"
             log.warning("%s has other labels (%s), so %s.", checkpoint.name, listing(stored), outcome)
         return fits
 

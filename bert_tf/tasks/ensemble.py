@@ -21,7 +21,7 @@ class Ensemble(Predictor):
     """
 
     def __init__(self, members: Sequence[TaskModel | str | Path]) -> None:
-        if isinstance(members, str) or len(members) < 2:
+        if not isinstance(members, list | tuple) or len(members) < 2:
             raise InputError("an ensemble needs a list of two or more models")
         if not any(isinstance(member, TaskModel) for member in members):
             self._model = find_members(members, None, {})[1]()

@@ -12,7 +12,7 @@ from bert_tf.errors import InputError, log
 from bert_tf.modeling.encoder import frozen
 from bert_tf.modeling.layers import Dropout
 from bert_tf.runtime.predictor import Verbosity
-from bert_tf.schema.inputs import is_dataset
+from bert_tf.schema.inputs import Inputs
 from bert_tf.schema.labels import LabelledData
 from bert_tf.settings import Settings
 from bert_tf.tokenization.tokenizer import Features
@@ -119,14 +119,18 @@ class FineTuning:
         self._keras_arguments: dict[str, object] = {}
         model.max_length = self._recipe.max_length or model.max_length
 
-    def split(self, data: Data, validation: tuple | tf.data.Dataset | None, fraction: float) -> Data:
+    def split(self, data: Data, validation: "Inputs | None", fraction: float) -> Data:
         """Return the data to train on."""
         model = self._model
         check_metric(self._recipe.keep_best, ("loss", *model.task.metrics), validation is not None or fraction > 0)
         if validation is not None:
-            self._validation = model.predictor.labelled(*[validation] if is_dataset(validation) else validation)
+            self._validation = model.predictor.labelled(
+                *validation if isinstance(validation, tuple | list) and not _are_records(validation) else [validation]
+            )
         elif fraction:
             data, self._validation = data.split(fraction, self._seed)
+        if self._validation is not None:
+            check_metric(self._recipe.keep_best, ("loss", *model.task.metrics_for(self._validation.columns)), True)
         model.prepare_for(data)
         return data
 
@@ -232,6 +236,11 @@ def for_scoring(model: "TaskModel", batches: tf.data.Dataset) -> tf.data.Dataset
     return (
         mapped(batches, lambda *batch: model.with_width(batch, model.max_length)) if is_tpu(model.strategy) else batches
     )
+
+
+def _are_records(rows: Sequence[object]) -> bool:
+    """Unlike `(x, y)`, of which only `x` can be a dict."""
+    return isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)
 
 
 def _checksums(found: EpochSummary) -> dict[str, int]:

@@ -32,7 +32,7 @@ from bert_tf.modeling.heads import DenseHead, Head, Weights, layer_weights
 from bert_tf.modeling.layers import Dropout, set_policy
 from bert_tf.runtime.predictor import Predictor, Verbosity
 from bert_tf.schema.inputs import Arrays, Inputs, Labels, Row, to_numpy
-from bert_tf.schema.labels import LabelledData
+from bert_tf.schema.labels import LabelledData, known_labels
 from bert_tf.schema.metrics import Report, Scores
 from bert_tf.schema.task import DEFAULT_SIGNATURE, IDS_SIGNATURE, PAIRS_SIGNATURE, TOKENIZE_SIGNATURE, Task
 from bert_tf.settings import Settings, given
@@ -45,6 +45,7 @@ from bert_tf.training.strategies import on_this_host
 from bert_tf.training.trainer import Trainer
 
 Answers = dict[str, tf.Tensor]  # A task's outputs by name, each with a row per example.
+_NEW_LABEL_HANDICAP = 0.01
 
 
 class TaskModel[TaskType: Task](Trainer):
@@ -215,8 +216,8 @@ class TaskModel[TaskType: Task](Trainer):
             model._has_stored_head = True
             if sorted(model.labels) == sorted(stored := checkpoint.labels):
                 model.reorder_head(stored, model.labels)
-        elif cls.task_type.has_head(checkpoint) and set(model.labels) & set(checkpoint.labels):
-            model._take_known_labels(checkpoint)
+        elif cls.task_type.has_head(checkpoint) and (known := known_labels(model.labels, checkpoint.labels)):
+            model._take_known_labels(checkpoint, known)
         return model
 
     def reorder_head(self, held: list[str], wanted: list[str]) -> None:
@@ -224,15 +225,14 @@ class TaskModel[TaskType: Task](Trainer):
         for weight in self.head.weights if wanted else ():
             weight.assign(tf.gather(weight.value, list(map(held.index, wanted)), axis=-1))
 
-    def _take_known_labels(self, checkpoint: Checkpoint) -> None:
-        """Those that the stored head has keep their weights. A new one starts as their mean, which never wins."""
-        head, stored = self.head.named_weights(), checkpoint.labels
+    def _take_known_labels(self, checkpoint: Checkpoint, known: dict[str, int]) -> None:
+        """They keep their weights. A new label starts a little below their mean, so it never wins."""
+        head = self.head.named_weights()
         restore(checkpoint, {name: weight for name, weight in self._trained_head().items() if name not in head})
         for name, weight in head.items():
-            outputs = checkpoint.tensors[name]().astype("float32")  # [labels, ...]
-            known = {label: outputs[stored.index(label)] for label in self.labels if label in stored}
-            mean = np.mean(list(known.values()), axis=0)
-            weight.assign(np.transpose([known.get(label, mean) for label in self.labels]))
+            stored = checkpoint.tensors[name]().astype("float32")  # [labels, ...]
+            new = stored[list(known.values())].mean(0) - _NEW_LABEL_HANDICAP * (weight.name == "bias")
+            weight.assign(np.transpose([stored[known[label]] if label in known else new for label in self.labels]))
 
     def like(self, encoder: BertEncoder) -> Self:
         """A model with these settings and a new head, around another encoder."""
@@ -331,7 +331,7 @@ class TaskModel[TaskType: Task](Trainer):
         verbose: Verbosity = "auto",
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         validation_split: float = 0.0,
-        validation_data: "tuple[Inputs, ...] | tf.data.Dataset | None" = None,
+        validation_data: "tuple[Inputs, ...] | Inputs | None" = None,
         shuffle: bool = True,
         class_weight: Mapping[str | int, float] | None = None,
         sample_weight: ArrayLike | None = None,
@@ -373,7 +373,7 @@ class TaskModel[TaskType: Task](Trainer):
             verbose: As in Keras.
             callbacks: As in Keras. They can monitor the task's metrics, such as `val_f1`.
             validation_split: The share of the rows to hold out, drawn at random from each label.
-            validation_data: `(x, y)` or a `tf.data.Dataset`, to score after each epoch.
+            validation_data: `(x, y)`, a `tf.data.Dataset` or a table of queries, to score after each epoch.
             shuffle: Whether each epoch takes the rows in a new order.
             class_weight: For a classifier, a weight for each label name or index.
             sample_weight: A weight for each row.
@@ -433,7 +433,7 @@ class TaskModel[TaskType: Task](Trainer):
         if not self.evaluates_answers or steps:
             return results
         scores = self.predictor.report_on(data.in_memory()).metrics
-        scores = {name: scores[name] for name in self.task.metrics if name in scores}
+        scores = {name: scores[name] for name in self.task.metrics_for(data.columns)}
         return results | scores if return_dict else [*keras.tree.flatten(results), *scores.values()]
 
     def with_width(self, batch: Batch, width: int | tf.Tensor) -> Batch:

@@ -67,12 +67,15 @@ class Checkpoints:
                 log.warning("The checkpoint %s is passed over: %s", folder, error)
                 self._damaged.add(folder)
                 continue
-            if changes := list(_changes(settings, json.loads(json.dumps(self.settings)))):
-                raise self.other_run("; ".join(changes))
+            self.check_settings(settings)
             return saved
         if self._damaged:
             raise InputError(f"every checkpoint in {self.folder} is damaged; delete the folder to start again")
         return None
+
+    def check_settings(self, stored: Settings) -> None:
+        if changes := list(_changes(stored, json.loads(json.dumps(self.settings)))):
+            raise self.other_run("; ".join(changes))
 
     def other_run(self, difference: str) -> InputError:
         return InputError(
@@ -158,8 +161,6 @@ class EpochScores(keras.callbacks.Callback):
         scores = self._score()
         logs.update({f"val_{name}": value for name, value in scores.items() if isinstance(value, float)})
         if self.keep_best:
-            if f"val_{self.keep_best}" not in logs:
-                raise InputError(f'keep_best "{self.keep_best}" is not one of this data\'s metrics: {listing(scores)}')
             value = goodness(self.keep_best, logs[f"val_{self.keep_best}"])
             if not value > (-math.inf if self._best is None else self._best):
                 return

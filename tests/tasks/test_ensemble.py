@@ -69,7 +69,7 @@ def test_members_that_do_not_match_are_refused(small, tiny_tokenizer):
 
 def test_added_and_removed_classes_keep_what_the_head_knows(trained, trained_folder, sample):
     kept = trained.labels[:0:-1]
-    model = bert_tf.TextClassifier.from_pretrained(trained_folder, labels=["new", *kept])
+    model = bert_tf.TextClassifier.from_pretrained(trained_folder, labels=["new", *map(str.upper, kept)])
     old, new = (each.predict(sample[0])["probabilities"] for each in (trained, model))
     np.testing.assert_allclose(
         new[:, 1:] / new[:, 1:].sum(1, keepdims=True), old[:, :0:-1] / old[:, 1:].sum(1, keepdims=True), atol=1e-5
@@ -90,7 +90,7 @@ def test_seeds_keep_the_best_run_and_resume_after_the_last_that_ended(command, m
     monkeypatch.setattr(bert_tf.TextClassifier, "fit", interrupted)
     with pytest.raises(KeyboardInterrupt):
         command(line := f"finetune {flags} --seed 5 --seeds 2 --out best")
-    with pytest.raises(bert_tf.InputError, match="other settings or data"):
+    with pytest.raises(bert_tf.InputError, match="batch_size was 32, now 3"):
         command(f"{line} --batch_size 3")
     [summary] = command(line)
     scores = summary["seeds"]["scores"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -124,3 +125,18 @@ def test_an_empty_query_and_a_loss_of_ones_own_are_refused(small):
     model.compile(loss="mean_squared_error")
     with pytest.raises(bert_tf.InputError, match="a ranking loss of their own"):
         model.fit(ROWS)
+
+
+def test_a_dataframe_serves_for_training_and_validation_with_its_missing_negatives(small):
+    table = pd.DataFrame(ROWS | {"negative": [None, *ROWS["negative"][1:]]}).rename(columns={"query": "Question"})
+    model, table = small(bert_tf.TextEmbedder), table.convert_dtypes()
+    with pytest.raises(bert_tf.InputError, match=r"metrics: loss, ndcg_at_10"):
+        model.fit(table, validation_data=table, keep_best="pearson")
+    history = model.fit(table, validation_data=table, keep_best="mrr", epochs=1, verbose=0).history
+    assert history["val_mrr"] == [model.score(table)["mrr"]] and model.score(table)["passages"] == 13
+
+
+def test_questions_and_answers_are_told_how_to_train_a_search_model(command):
+    pd.DataFrame({"question": ROWS["query"], "answer": ROWS["positive"]}).to_csv("faq.csv", index=False)
+    with pytest.raises(bert_tf.InputError, match='name their columns "query" and "positive"'):
+        command(f"finetune --model {TINY} --train faq.csv --out run")
