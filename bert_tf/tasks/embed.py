@@ -113,8 +113,9 @@ class EmbeddingLoss(CompiledLoss):
         lengths = ragged.count_true(features["padding_mask"])
         order, queries = tf.argsort(lengths, stable=True), tf.shape(features["groups"])[0]
         middle, parts = (queries + tf.size(order) + 1) // 2, []
-        for rows in (order[:queries], order[queries:middle], order[middle:]):
-            width = tf.maximum(tf.reduce_max(tf.gather(lengths, rows)), self.model.head.first + 1)
+        # A batch of two texts has its second twice, so that no group is empty.
+        for rows in (order[:queries], order[queries:middle], order[tf.minimum(middle, tf.size(order) - 1) :]):
+            width = tf.reduce_max(tf.gather(lengths, rows))
             grids = {name: tf.gather(features[name][:, :width], rows) for name in TOKEN_GRIDS}
             parts.append(self.model.forward(grids, dropout)[0])
         return tf.gather(tf.concat(parts, axis=0), tf.math.invert_permutation(order))
