@@ -96,7 +96,7 @@ def test_two_workers_match_one_after_one_is_killed(command, corpus_file, size_fi
 def test_xla_compiles_the_whole_step_once_for_each_length(corpus, size_file, tmp_path):
     flags = [f"--corpus={corpus.folder}", f"--size={size_file}", f"--out={tmp_path}/out", "--xla", "--batch_size=4"]
     flags += ["--max_steps=8", "--short_length=16", "--max_length=32", "--long_fraction=0.5"]
-    dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path}/xla"}
+    dump = {"XLA_FLAGS": f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path}/xla"}
     subprocess.run([BERT_TF, "pretrain", *flags], env=os.environ | dump, check=True, timeout=600)
     modules = [file.name for file in tmp_path.glob("xla/*.before_optimizations.txt")]
     assert sorted(name.split("inference_")[1].split("_step")[0] for name in modules) == ["train", "train"]
