@@ -2,8 +2,6 @@ PYTHON ?= python$(file < .python-version)
 # TensorFlow 2.20 has no build for a later Python. The variable lets pyenv find this one.
 PYTHON_TF220 ?= PYENV_VERSION=3.13 python3.13
 BIN := .venv/bin
-# The tests run in two processes, whose further threads would only spin while they wait for a core.
-ONE_THREAD_EACH := TF_NUM_INTRAOP_THREADS=1 OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 RAYON_NUM_THREADS=1
 
 .PHONY: install demo test lint benchmark
 
@@ -13,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN") $(ARGS)
 
 test: .venv/dev-installed $(if $(shell $(PYTHON_TF220) --version 2>/dev/null),.venv-tf220/installed)
-	$(ONE_THREAD_EACH) $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
