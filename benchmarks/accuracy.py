@@ -104,7 +104,9 @@ RUNS = {
         "pretrain --corpus wikipedia-en --vocab {folder}/scratch --max_steps 1 --learning_rate 1e-12 --out {out}"
     ],
     **{
-        f"{start}_{name}_{rate}": finetuned(f"--model {{folder}}/{start} --epochs 10 --learning_rate {rate}", *files)
+        f"{start}_{name}_{rate}": finetuned(
+            f"--model {{folder}}/{start} --config small_model --epochs 10 --learning_rate {rate}", *files
+        )
         for name, files in FEW_ROWS.items()
         for rate in ("5e-4", "2e-3")
         for start in ("scratch", "random")

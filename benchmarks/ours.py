@@ -48,7 +48,8 @@ class Fit:
         ends: list[float] = []
         clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
         texts, labels = (list(itertools.chain(*job[key])) for key in ("batches", "labels"))
-        self.model.fit(texts, labels, len(job["batches"][0]), epochs=1, shuffle=False, verbose=0, callbacks=[clock])
+        recipe = bert_tf.Recipe(batch_size=len(job["batches"][0]), epochs=1)
+        self.model.fit(texts, labels, recipe=recipe, shuffle=False, verbose=0, callbacks=[clock])
         return training_result(ends, job, training_policy("auto"))
 
 

@@ -1,8 +1,9 @@
 """What we tell the caller: errors that they can fix, the log, and their own text as a message shows it."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 log = logging.getLogger("bert_tf")
 
@@ -23,6 +24,16 @@ class RowError(InputError):
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(f"row {row}: {printable(problem)}")
         self.row, self.problem = row, printable(problem)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work that would only repeat what has been logged."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
 
 
 def printable(value: object) -> str:

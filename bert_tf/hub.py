@@ -14,13 +14,14 @@ DESCRIPTIONS = [
     *("config.json", "bert_config.json", "bert_tf.json", "adapter_config.json"),
     *("vocab.txt", "tokenizer*.json", "added_tokens.json", "special_tokens_map.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    *("*_Pooling/config.json", "*_Normalize/config.json"),
+    *("*_Pooling/config.json", "*_Normalize/config.json", "3_Dense/config.json"),
 ]
 WEIGHTS = [
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*-of-*.safetensors",
     "adapter_model.safetensors",
+    "3_Dense/model.safetensors",
 ]
 _TF1_WEIGHTS = "*.ckpt*"  # Not from the Hub, where they only repeat the safetensors.
 _GIVE_TOKEN = 'give an access token with "hf auth login" or in HF_TOKEN'

@@ -84,12 +84,10 @@ def main(_: list[str]) -> None:
         rows = [example.texts for example in read_examples("classify", Source(train))]
     except InputError as error:
         sys.exit(f"{error}\n(The demo takes no flags for the file. `bert-tf finetune` does: see docs/cli.md.)")
-    # Three epochs, but enough steps for a small file to learn and few enough for a large one to stay a demo.
-    steps = min(max(3 * math.ceil(len(rows) / 32), 60), 500)
     Path("runs").mkdir(exist_ok=True)
     folder = Path("runs", Path(tempfile.mkdtemp(prefix="demo-", dir="runs")).name)
 
-    recipe = [f"--max_steps={steps}", "--learning_rate=2e-4"]
+    recipe = ["--max_steps=500"] if len(rows) > 3000 else []  # So that a large file stays a demo.
     run("finetune", f"--model={_MODEL.value}", f"--train={train}", f"--out={folder / 'model'}", *recipe)
     run("export", f"--model={folder / 'model'}", f"--out={folder / 'export'}")
     questions = rows[:: math.ceil(len(rows) / 3)]

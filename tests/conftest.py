@@ -59,7 +59,7 @@ def trained(sample):
 
     keras.utils.set_random_seed(0)
     model = bert_tf.TextClassifier.from_pretrained(TINY, labels=sorted(set(sample[1])))
-    model.fit(*sample, epochs=15, learning_rate=1e-3, verbose=0)
+    model.fit(*sample, epochs=15, learning_rate=1e-3, calibrate=False, verbose=0)
     return model
 
 

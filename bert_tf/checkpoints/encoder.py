@@ -183,21 +183,26 @@ def write_folder(
 ) -> None:
     """Write a new model folder, or replace the model's files in an existing one and keep the rest.
 
-    `descriptions` are JSON files by name, among them `config.json`.
+    `descriptions` are further files by name: `config.json`, other JSON, or the tensors of a `.safetensors` file.
     """
     config = {**descriptions["config.json"], "pad_token_id": tokenizer.template.pad}
     tokenizer_class = f"{FAMILIES[config['model_type']].class_prefix}Tokenizer"
     is_adapter = ADAPTER_CONFIG in descriptions
     with storage.replaced(folder, "config.json", formats.model_files_in(folder)) as staged:
         for name, values in {**descriptions, "config.json": config}.items():
-            write_json(staged / name, values)
+            (_write_tensors if name.endswith(".safetensors") else write_json)(staged / name, values)
         write_vocabulary(staged, tokenizer.vocabulary, tokenizer.config, tokenizer_class, settings["max_length"])
         (formats.ADAPTER if is_adapter else formats.MODEL_FOLDER).write(staged, settings)
         _check_place(folder, staged, is_adapter)
-        weights_file = staged / (ADAPTER_WEIGHTS if is_adapter else _WEIGHTS_FILE)
-        safetensors.numpy.save_file(tensors, weights_file, metadata={"format": "pt"})
-        # safetensors makes its file private, whatever the umask.
-        weights_file.chmod((staged / "config.json").stat().st_mode)
+        _write_tensors(staged / (ADAPTER_WEIGHTS if is_adapter else _WEIGHTS_FILE), tensors)
+
+
+def _write_tensors(file: Path, tensors: dict[str, np.ndarray]) -> None:
+    file.parent.mkdir(exist_ok=True)
+    file.touch()
+    mode = file.stat().st_mode
+    safetensors.numpy.save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(mode)  # safetensors makes its file private, whatever the umask.
 
 
 def _check_place(folder: str | Path, staged: Path, is_adapter: bool) -> None:

@@ -9,7 +9,13 @@ import numpy as np
 import yaml
 
 from bert_tf.checkpoints.architectures import architecture, family_of, parse_config
-from bert_tf.checkpoints.sentence_transformers import read_activation, read_embedder
+from bert_tf.checkpoints.sentence_transformers import (
+    HEAD_WEIGHTS,
+    has_dense_head,
+    pools_mean,
+    read_activation,
+    read_embedder,
+)
 from bert_tf.checkpoints.tensors import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -82,6 +88,8 @@ class Checkpoint:
                 raise InputError(f"{self.name} has {ADAPTER_CONFIG}, so its only weights must be an adapter's")
             check_adapter_tensors(folder / ADAPTER_CONFIG, open_safetensors(folder / ADAPTER_WEIGHTS, str))
         tensors = (open_adapted if self._is_adapter else open_tensors)(folder, family_of(self.config))
+        if self.head_pooling == "mean":
+            tensors |= open_safetensors(folder / HEAD_WEIGHTS, lambda name: name.replace("linear.", "classifier."))
         if not self._gives_segments and (segments := tensors.get(_SEGMENT_TABLE)):
             # The model has only ever been given segment 0, so that is what a second text gets here too.
             tensors[_SEGMENT_TABLE] = lambda: segments()[[0] * len(segments())]
@@ -112,10 +120,19 @@ class Checkpoint:
     @property
     def labels(self) -> list[str]:
         """The names of the outputs of its `classifier` layer."""
-        if labels := _described_labels(self.folder, self.description):
+        named = self.head_pooling == "mean" and self.settings.get("labels")
+        if labels := named or _described_labels(self.folder, self.description):
             return labels
         bias = self.tensors.get("classifier.bias")
         return placeholder_labels(len(bias()) if bias else 2)
+
+    @functools.cached_property
+    def head_pooling(self) -> str:
+        return "mean" if _has_mean_head(self.folder, self.description) else "cls"
+
+    @property
+    def pools_mean(self) -> bool:
+        return pools_mean(self.folder)
 
     @property
     def embedder(self) -> Settings:
@@ -164,6 +181,8 @@ def _current_settings(stored: Settings, folder: Path, description: Settings) -> 
         stated |= {"labels": labels} if labels else {}
     if stored.get("task") == "embed" and (embedder := read_embedder(folder)):
         stated |= embedder | {"layers": "last"}
+    elif "pooling" in stored and stored.get("task") != "embed":
+        stated["pooling"] = "mean" if _has_mean_head(folder, description) else "cls"
     if stored.get("task") == "regress":
         stated["activation"] = read_activation(folder, description) or "identity"
     if stored.get("objective") == "left_to_right" and not description.get("is_decoder"):
@@ -173,8 +192,15 @@ def _current_settings(stored: Settings, folder: Path, description: Settings) -> 
     return {name: value for name, value in stored.items() if name not in stale}
 
 
+def _has_mean_head(folder: Path, description: Settings) -> bool:
+    """Unless transformers has since saved a head of its own there."""
+    return architecture(description).endswith("Model") and has_dense_head(folder)
+
+
 def _described_task(folder: Path, description: Settings) -> str | None:
-    """Nothing where only the tensors can tell."""
+    """Nothing where only the tensors or `bert_tf.json` can tell."""
+    if _has_mean_head(folder, description):
+        return None
     name = architecture(description)
     if name.endswith("ForSequenceClassification"):
         count = len(_described_labels(folder, description)) or description.get("num_labels", 2)

@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from bert_tf.errors import InputError, listing
 from bert_tf.modeling.config import BertConfig
+from bert_tf.schema.embed import Embedding
+from bert_tf.schema.formats import STAMP
 from bert_tf.settings import Settings, count_in, read_json, refuse_other_values
 from bert_tf.tokenization.vocabulary import ENCODING_FILE, MODULES_FILE, encoding_settings, stated_length
 
@@ -21,6 +25,8 @@ _ACTIVATION_CLASSES = {
 }
 _MODEL_FILE = "config_sentence_transformers.json"
 _EMBEDDER_MODULES = ["Transformer", "Pooling", "Normalize"]
+_HEAD_MODULES = [*_EMBEDDER_MODULES, "Dense"]  # Of our own head on mean pooling.
+_HEAD_CONFIG, HEAD_WEIGHTS = "3_Dense/config.json", "3_Dense/model.safetensors"
 # The keys of sentence_bert_config.json that we apply, or that change no answer. Any other must be switched off.
 _ENCODING_KEYS = {"max_seq_length", "do_lower_case", "unpad_inputs", "backend"}
 # Of each kind of model: its transformers task, the output that it reads, and its name for that output.
@@ -36,7 +42,7 @@ def read_embedder(folder: Path) -> Settings:
     if not modules or model.get("model_type") == "CrossEncoder":
         return {}
     refuse_other_values(model, {"model_type": "SentenceTransformer"}, file)
-    if list(modules) not in (_EMBEDDER_MODULES[:2], _EMBEDDER_MODULES):
+    if list(modules) not in (_EMBEDDER_MODULES[:2], _EMBEDDER_MODULES, _HEAD_MODULES):
         raise InputError(
             f"{folder / MODULES_FILE}: its modules are {listing(modules)}, and must be {listing(_EMBEDDER_MODULES[:2])}"
             " and perhaps Normalize"
@@ -57,11 +63,13 @@ def read_embedder(folder: Path) -> Settings:
     }
 
 
-def describe_embedder(settings: Settings, size: int) -> dict[str, object]:
-    """The JSON files by name, from the settings of the task `embed`. A token has `size` numbers."""
-    modules = {"Transformer": "", "Pooling": "1_Pooling"} | (
-        {"Normalize": "2_Normalize"} if settings["normalize"] else {}
-    )
+def describe_embedder(settings: Settings, size: int, count: int | None = None) -> dict[str, object]:
+    """The JSON files by name, from the settings of the task `embed`. A token has `size` numbers.
+
+    `count` is that of the modules, if a head follows the embedder's own.
+    """
+    kinds = _HEAD_MODULES[: count or 2 + settings["normalize"]]
+    modules = {kind: f"{index}_{kind}" if index else "" for index, kind in enumerate(kinds)}
     names = {prompt: name for name, prompt in settings["prompts"].items() if prompt}
     return {
         MODULES_FILE: [
@@ -81,6 +89,35 @@ def describe_embedder(settings: Settings, size: int) -> dict[str, object]:
             "truncate_dim": settings["truncate_dim"],
         },
     }
+
+
+def describe_head(head: dict[str, np.ndarray], activation: str, max_length: int) -> dict[str, object]:
+    """The files of a dense layer on the normalized mean. sentence-transformers then gives our answers."""
+    embedder = Embedding(max_length=max_length, normalize=True).settings()
+    outputs, size = head["classifier.weight"].shape
+    dense = {"in_features": size, "out_features": outputs, "bias": True}
+    return describe_embedder(embedder, size, len(_HEAD_MODULES)) | {
+        HEAD_WEIGHTS: {name.replace("classifier.", "linear."): values for name, values in head.items()},
+        _HEAD_CONFIG: dense | {"activation_function": _ACTIVATION_CLASSES[activation]},
+    }
+
+
+def has_dense_head(folder: Path) -> bool:
+    """Whether the folder is one of ours with the files of `describe_head`."""
+    if not (folder / _HEAD_CONFIG).is_file() or list(modules := _read_modules(folder)) != _HEAD_MODULES:
+        return False
+    if _read_pooling(file := modules["Pooling"] / "config.json")["pooling"] != "mean":
+        raise InputError(f"{file}: the head was trained on mean pooling, so no other is supported")
+    return True
+
+
+def pools_mean(folder: Path) -> bool:
+    """Whether the model was trained to make a text's vector from the mean of its tokens, whatever follows that."""
+    poolings = (
+        module["path"] for module in read_json(folder / MODULES_FILE, list) if module["type"].endswith(".Pooling")
+    )
+    stated = read_json(folder / next(poolings, "1_Pooling") / "config.json")
+    return bool(stated) and _pooling_modes(stated) in (["mean"], ["mean_sqrt_len_tokens"])
 
 
 def kept_embedder(folder: Path, config: BertConfig) -> dict[str, object]:
@@ -103,6 +140,7 @@ def read_activation(folder: Path, config: Settings) -> str | None:
             )
     path = (
         (is_saved and model.get("activation_fn"))
+        or (has_dense_head(folder) and read_json(folder / _HEAD_CONFIG).get("activation_function"))
         or (config.get("sentence_transformers") or {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
@@ -124,7 +162,8 @@ def _read_modules(folder: Path) -> dict[str, Path]:
         return {}
     kinds = [module["type"] for module in listed]
     kinds = [kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind for kind in kinds]
-    if others := [kind for at, kind in enumerate(kinds) if kind not in _EMBEDDER_MODULES or kind in kinds[:at]]:
+    known = _HEAD_MODULES if kinds == _HEAD_MODULES and (folder / STAMP).is_file() else _EMBEDDER_MODULES
+    if others := [kind for at, kind in enumerate(kinds) if kind not in known or kind in kinds[:at]]:
         raise InputError(f"{file}: these modules are not supported: {listing(others)}")
     modules = {kind: folder / module["path"] for kind, module in zip(kinds, listed, strict=True)}
     if modules.get("Transformer", folder) != folder:
@@ -140,10 +179,14 @@ def _read_modules(folder: Path) -> dict[str, Path]:
 def _read_pooling(file: Path) -> Settings:
     if not (stated := read_json(file)):
         raise InputError(f"{file} is missing, though {MODULES_FILE} lists it")
-    names = {flag: name for name, flag in _POOLING_FLAGS.items()}
-    flagged = [names.get(flag, flag) for flag, is_on in stated.items() if flag.startswith("pooling_mode_") and is_on]
-    modes = stated.get("pooling_mode") or flagged or "mean"
-    modes = [modes] if isinstance(modes, str) else modes
+    modes = _pooling_modes(stated)
     if len(modes) != 1 or modes[0] not in _POOLING_FLAGS:
         raise InputError(f"{file}: its pooling is [{listing(modes)}], and must be one of: {listing(_POOLING_FLAGS)}")
     return {"pooling": modes[0], "include_prompt": bool(stated.get("include_prompt", True))}
+
+
+def _pooling_modes(stated: Settings) -> list[str]:
+    names = {flag: name for name, flag in _POOLING_FLAGS.items()}
+    flagged = [names.get(flag, flag) for flag, is_on in stated.items() if flag.startswith("pooling_mode_") and is_on]
+    modes = stated.get("pooling_mode") or flagged or "mean"
+    return [modes] if isinstance(modes, str) else modes

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import itertools
 import json
+import math
 import os
 import re
 import sys
@@ -41,7 +42,7 @@ from bert_tf.runtime.predictor import Predictor
 from bert_tf.schema import GLUE, STSB_RANGE, GlueTask, formats
 from bert_tf.schema.inputs import PREDICT_BATCH_SIZE, Row, encode
 from bert_tf.schema.labels import label_ids
-from bert_tf.schema.metrics import ClassScore, Confusion, Mistake, warn_of_truncation
+from bert_tf.schema.metrics import ClassScore, Confusion, Coverage, Mistake, warn_of_truncation
 from bert_tf.schema.task import SETTINGS_SIGNATURE, Task
 from bert_tf.settings import Settings
 
@@ -75,6 +76,8 @@ def evaluate(values: flags.FlagValues) -> None:
         )
         if reports[-1].classes:
             print(f"{file.source.path}\n{class_table(reports[-1].classes)}", file=sys.stderr)
+        if reports[-1].coverage:
+            print(coverage_table(reports[-1].coverage), file=sys.stderr)
     print(json.dumps(with_further_files(files, [report.metrics for report in reports])), flush=True)
     if values.confusion_matrix:
         draw_confusion(reports[0].confusion, values.confusion_matrix)
@@ -188,6 +191,12 @@ def class_table(classes: dict[str, ClassScore]) -> str:
     for name, score in zip(names, classes.values(), strict=True):
         lines.append(f"{name:{width}}  {score.precision:9.3f}  {score.recall:6.3f}  {score.f1:5.3f}  {score.support:7}")
     return "\n".join(lines)
+
+
+def coverage_table(rows: list[Coverage]) -> str:
+    """Thresholds are rounded down, so that one copied from here answers the same rows."""
+    lines = (f"{math.floor(row.threshold * 1e4) / 1e4:9.4f}  {row.share:8.0%}  {row.accuracy:8.3f}" for row in rows)
+    return "\n".join(["", "threshold  answered  accuracy", *lines])
 
 
 def check_picture(path: str) -> None:

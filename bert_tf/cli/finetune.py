@@ -48,7 +48,8 @@ _TIMED_ROWS, _MOST_SEEDS = 256, 100
 
 
 def finetune(values: flags.FlagValues) -> None:
-    recipe = _recipe(values, values.task if values.task in GLUE else None)
+    name = values.config or (values.task if values.task in GLUE else None)
+    recipe = _recipe(values, name)
     if values.adapter_out and not recipe.lora_rank:
         raise InputError("--adapter_out needs --lora_rank")
     _check_seeds(values)
@@ -78,7 +79,10 @@ def finetune(values: flags.FlagValues) -> None:
             model = row.model_type().assemble(checkpoint, task, keeps_head)
         scores = _epoch_scores(model, recipe, dev_data[0] if dev else None)
         with contextlib.redirect_stdout(sys.stderr):
-            history = model.fit(train.texts, train.labels, **_fit_arguments(seeded, checkpoints, scores))
+            arguments = _fit_arguments(seeded, checkpoints, scores)
+            if not name:  # `fit` chooses what no flag states.
+                arguments |= _recipe_flags(values) | {"recipe": None, "seed": seed, "keep_best": None}
+            history = model.fit(train.texts, train.labels, **arguments)
         further = [model.predictor.report_on(data).metrics for data in dev_data[1:]]
         summary = {"train_loss": history.history["loss"][-1], **_steps(model)}
         summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
@@ -90,7 +94,9 @@ def finetune(values: flags.FlagValues) -> None:
             model, summary = train_with(first, checkpoints)
         else:
             digest = hashlib.sha256(repr([file.examples for file in (train, *dev)]).encode()).hexdigest()
-            run = task.settings() | recipe.deciding() | {"model": values.model, "the data's checksum": digest[:16]}
+            stated = {key: value for key, value in recipe.deciding().items() if name or key in _recipe_flags(values)}
+            run = task.settings() | dict.fromkeys(recipe.deciding()) | stated
+            run |= {"model": values.model, "the data's checksum": digest[:16]}
             seeds = range(first, first + values.seeds)
             best, summary = best_of_seeds(train_with, seeds, recipe.keep_best or metrics[0], checkpoints, run)
             with strategy.scope():
@@ -158,10 +164,14 @@ def _check_seeds(values: flags.FlagValues) -> None:
 
 def _recipe(values: flags.FlagValues, default: str | None) -> Recipe:
     recipe = Recipe.from_file(name) if (name := values.config or default) else Recipe()
-    changes = {"seed": recipe.seed or 0, **typed_flags(values, [field.name for field in dataclasses.fields(Recipe)])}
+    changes = {"seed": recipe.seed or 0, **_recipe_flags(values)}
     if values.epochs is not None:
         changes.setdefault("max_steps", None)
     return dataclasses.replace(recipe, **changes)
+
+
+def _recipe_flags(values: flags.FlagValues) -> Settings:
+    return typed_flags(values, [field.name for field in dataclasses.fields(Recipe)])
 
 
 def _settled_task(layout: str, checkpoint: Checkpoint) -> str:

@@ -63,18 +63,16 @@ def _definer(field: dataclasses.Field) -> Callable[..., object]:
 
 def _setting_flags() -> list[Flag]:
     """One for each task setting that has a help text. Its default is None, which keeps the model's."""
-    fields, tasks = {}, collections.defaultdict(list)
+    fields, uses = {}, collections.defaultdict[str, dict[str, list[str]]](dict)
     for name, row in TASKS.items():
         for field in (field for field in dataclasses.fields(row.schema) if field.metadata):
             fields[field.name] = field
-            tasks[field.name].append(name)
-    found = []
-    for name, field in fields.items():
-        default = "the model's" + ("" if field.default in (None, "") else f", else {field.default}")
-        found.append(
-            Flag(name, f"For {', '.join(tasks[name])}. {field.metadata['help']} (default: {default})", _definer(field))
-        )
-    return found
+            default = "the model's" + ("" if field.default in (None, "") else f", else {field.default}")
+            uses[field.name].setdefault(f"{field.metadata['help']} (default: {default})", []).append(name)
+    return [
+        Flag(name, " ".join(f"For {', '.join(tasks)}. {help}" for help, tasks in uses[name].items()), _definer(field))
+        for name, field in fields.items()
+    ]
 
 
 def _one_of(*values: str) -> Callable[..., object]:
@@ -141,11 +139,16 @@ _STEP_FLAGS = [
     ),
     Flag("tpu", 'With --strategy tpu, its name or address; "local" on a TPU VM.'),
 ]
+_BY_DATA = "for classify, multi_label, regress and tag, chosen from the data and the model; else"
 _RECIPE_FLAGS = [
-    _recipe_flag("epochs", "Passes over the training file.", flags.DEFINE_integer),
+    Flag("epochs", f"Passes over the training file. (default: {_BY_DATA} {Recipe.epochs})", flags.DEFINE_integer),
     _recipe_flag("max_steps", "Take this many steps, instead of --epochs.", flags.DEFINE_integer),
     _recipe_flag("batch_size", "Examples in a step; for tag and qa, windows.", flags.DEFINE_integer),
-    _recipe_flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
+    Flag(
+        "learning_rate",
+        f"The rate at the end of the warm-up. (default: {_BY_DATA} {Recipe.learning_rate})",
+        flags.DEFINE_float,
+    ),
     *_STEP_FLAGS,
     _recipe_flag("keep_best", "A metric, such as f1. Keep the epoch that is best on --dev.", flags.DEFINE_string),
     Flag("seed", "Fixes the new head, the order of rows and dropout. (default: 0)", flags.DEFINE_integer),
@@ -222,6 +225,8 @@ FLAGS = {
         *_RECIPE_FLAGS,
         _recipe_flag("freeze_layers", "Freeze the embeddings and this many blocks.", flags.DEFINE_integer),
         _recipe_flag("lora_rank", "Train LoRA adapters of this rank, such as 8.", flags.DEFINE_integer),
+        Flag("fit_head", "First fit a new head on the frozen encoder. (default: without a recipe)", flags.DEFINE_bool),
+        Flag("calibrate", "Make each score the chance of being right. (default: without a recipe)", flags.DEFINE_bool),
         Flag("seeds", "Train with this many seeds, from --seed on, and keep the best on --dev.", flags.DEFINE_integer),
         Flag("adapter_out", "With --lora_rank, a second folder to write, for the adapter alone."),
         Flag(

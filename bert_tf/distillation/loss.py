@@ -105,7 +105,7 @@ class DistillationLoss(CompiledLoss):
         depth, count = len(model.encoder.blocks), len(self.model.encoder.blocks)
         blocks = tuple(-(-depth * number // count) for number in range(1, count + 1))
         logits, encoded = model.forward(features, dropout, blocks)
-        return logits, tf.cast(encoded["hidden_states"], tf.float32)
+        return logits, model.head.where_read(tf.cast(encoded["hidden_states"], tf.float32), features)
 
     def _align(self, batches: tf.data.Dataset) -> None:
         """Fix, for each block, the rotation that best maps the teacher's states onto the student's as they are now.

@@ -32,6 +32,10 @@ class Head(keras.Layer):
         """`[batch, n]`: the only columns that it reads, which are all that the last block then computes."""
         return features.get("positions")
 
+    def where_read(self, states: tf.Tensor, features: Grids) -> tf.Tensor:
+        """The encoder's `hidden_states`, pooled if the head pools the last of them."""
+        return states
+
     def named_weights(self) -> Weights:
         return {}
 
@@ -48,27 +52,48 @@ class DenseHead(Head):
         self.dense = Dense(config.hidden_size, outputs, config, dtype="float32", name=self.stored_name)
 
     def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:
-        hidden = dropout(encoded["sequence_output"], self.rate)
-        if "wanted" in features:
-            return self.dense(tf.gather_nd(hidden, tf.where(features["wanted"])))
-        return tf.cast(self.dense.on_grid(hidden), tf.float32)
+        hidden = dropout(self.inputs(encoded, features), self.rate)
+        return tf.cast(self.dense(hidden) if hidden.shape.rank == 2 else self.dense.on_grid(hidden), tf.float32)
+
+    def inputs(self, encoded: Grids, features: Grids) -> tf.Tensor:
+        """Those of the dense layer."""
+        hidden = encoded["sequence_output"]
+        return tf.gather_nd(hidden, tf.where(features["wanted"])) if "wanted" in features else hidden
+
+    def is_untrained(self) -> bool:
+        """Only such a head has a bias of exactly 0."""
+        return not self.dense.bias.numpy().any()
 
     def named_weights(self) -> Weights:
         return layer_weights(self.stored_name, self.dense)
 
 
 class PooledHead(DenseHead):
-    """One dense layer on the pooled `[CLS]` state: `[batch, outputs]`."""
+    """One dense layer on the pooled `[CLS]` state, or on the tokens' mean scaled to length 1: `[batch, outputs]`."""
 
-    def positions(self, features: Grids) -> tf.Tensor:
+    def __init__(self, config: BertConfig, outputs: int, pooling: str = "cls") -> None:
+        super().__init__(config, outputs)
+        self.pooling = pooling
+
+    def positions(self, features: Grids) -> tf.Tensor | None:
+        if self.pooling == "mean":
+            return None
         if not self.config.is_decoder:
             return tf.zeros_like(features["token_ids"][:, :1])
         # Reading left to right, only the last token has seen the whole text.
         lengths = tf.reduce_sum(tf.cast(tf.cast(features["padding_mask"], tf.bool), tf.int32), axis=1)
         return tf.maximum(lengths[:, None] - 1, 0)
 
-    def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:
-        return tf.cast(self.dense(dropout(encoded["pooled_output"], self.rate)), tf.float32)
+    def inputs(self, encoded: Grids, features: Grids) -> tf.Tensor:
+        if self.pooling == "cls":
+            return encoded["pooled_output"]
+        return tf.nn.l2_normalize(tf.reduce_sum(tf.cast(encoded["sequence_output"], tf.float32), axis=1), axis=1)
+
+    def where_read(self, states: tf.Tensor, features: Grids) -> tf.Tensor:
+        if self.pooling == "cls":
+            return states
+        counts = tf.reduce_sum(tf.cast(features["padding_mask"], tf.float32), axis=1)
+        return tf.reduce_sum(states, axis=1, keepdims=True) / tf.reshape(counts, [-1, 1, 1, 1])
 
 
 class MaskedTokenHead(Head):

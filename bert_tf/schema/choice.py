@@ -21,7 +21,7 @@ from bert_tf.schema.inputs import (
     with_count,
 )
 from bert_tf.schema.metrics import Mistake, Report
-from bert_tf.schema.task import RowAnswer, Task
+from bert_tf.schema.task import LONG_LENGTH, RowAnswer, Task
 
 if TYPE_CHECKING:
     from bert_tf.runtime.predictor import Predictor
@@ -38,6 +38,9 @@ class Choosing(Task):
     reads_pairs = True
     transformers_head = "ForMultipleChoice"
     layout = "choice"
+    splits_batches = True
+
+    max_length: int = LONG_LENGTH
 
     def columns(self, x: Any) -> Columns:
         """Rows of `(context, choices)`, a tuple of the two columns, or a dict or a DataFrame with those names."""

@@ -23,6 +23,7 @@ _MODEL_FILES = (
     *("adapter_config.json", "adapter_model.safetensors", "vocab.txt", "tokenizer_config.json", "tokenizer.json"),
     *("special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_bert_config.json"),
     *("config_sentence_transformers.json", "1_Pooling/config.json", "2_Normalize/config.json"),
+    *("3_Dense/config.json", "3_Dense/model.safetensors"),
 )
 _VERSION, _CHECKSUMS = "format_version", "checksums"
 

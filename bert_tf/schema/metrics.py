@@ -9,6 +9,8 @@ import numpy as np
 from bert_tf.errors import log
 
 Scores = dict[str, float]
+_SCORE_BINS = 15
+_ANSWERED_SHARES = (1, 0.95, 0.9, 0.8, 0.7, 0.5, 0.25)
 
 
 class Mistake(NamedTuple):
@@ -30,12 +32,21 @@ class Confusion(NamedTuple):
     counts: np.ndarray  # [true, predicted]
 
 
+class Coverage(NamedTuple):
+    """How a classifier does if it answers only the rows whose score reaches `threshold`."""
+
+    share: float
+    threshold: float
+    accuracy: float
+
+
 @dataclasses.dataclass
 class Report:
     metrics: Scores
     mistakes: list[Mistake]  # The worst first.
     classes: dict[str, ClassScore] = dataclasses.field(default_factory=dict)
     confusion: Confusion | None = None
+    coverage: list[Coverage] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.mistakes.sort(key=lambda mistake: -mistake.severity)
@@ -49,6 +60,21 @@ def goodness(metric: str, value: float) -> float:
 def class_score(hits: float, actual: float, guessed: float) -> ClassScore:
     shares = (hits / max(guessed, 1), hits / max(actual, 1), 2 * hits / max(actual + guessed, 1))
     return ClassScore(float(shares[0]), float(shares[1]), float(shares[2]), int(actual))
+
+
+def calibration_error(scores: np.ndarray, is_right: np.ndarray) -> float:
+    """How far the mean score lies from the share of right answers, over 15 bins of equal width (Guo et al. 2017)."""
+    bins = np.minimum((scores * _SCORE_BINS).astype(int), _SCORE_BINS - 1)
+    return float(np.abs(np.bincount(bins, scores.astype(float) - is_right)).sum() / max(len(scores), 1))
+
+
+def coverage(scores: np.ndarray, is_right: np.ndarray) -> list[Coverage]:
+    thresholds = np.unique(np.sort(scores)[-np.ceil(np.multiply(_ANSWERED_SHARES, len(scores))).astype(int)])
+    answered = scores >= thresholds[:, None]
+    return [
+        Coverage(float(rows.mean()), float(threshold), float(is_right[rows].mean()))
+        for threshold, rows in zip(thresholds, answered, strict=True)
+    ]
 
 
 def numeric_mistakes(true: np.ndarray, predicted: np.ndarray, errors: np.ndarray) -> list[Mistake]:

@@ -1,7 +1,7 @@
 """Classification in which a text has any number of labels."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -9,11 +9,12 @@ from bert_tf.errors import InputError
 from bert_tf.readers.cells import parse_label_list
 from bert_tf.schema.inputs import Columns, Labels, Row
 from bert_tf.schema.labels import label_id_lists
-from bert_tf.schema.metrics import Mistake, Report, class_score
+from bert_tf.schema.metrics import Mistake, Report, calibration_error, class_score
 from bert_tf.schema.task import LabelTask, TextTask
 from bert_tf.settings import Settings, setting
 
 if TYPE_CHECKING:
+    from bert_tf.checkpoints.folder import Checkpoint
     from bert_tf.runtime.predictor import Predictor
 
 
@@ -28,13 +29,29 @@ class MultiLabelClassification(LabelTask, TextTask):
     takes_over = ("classify",)
     export_metric = "f1"
     distribution = "flags"
+    activation = "sigmoid"
 
-    threshold: float = setting(0.5, "The probability from which a label is given.")
+    threshold: float = setting(0.5, "The probability from which any label is given.")
+    thresholds: dict[str, float] = dataclasses.field(default_factory=dict)  # Those that calibration found, by label.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self.threshold < 1:
             raise InputError(f"threshold must be between 0 and 1, not {self.threshold}")
+
+    @classmethod
+    def for_checkpoint(cls, checkpoint: "Checkpoint", settings: Settings) -> tuple[Self, bool]:
+        """A stated `threshold` holds for all labels. Otherwise calibration gives each its own."""
+        task, keeps_head = super().for_checkpoint(checkpoint, settings)
+        if settings.get("threshold") is not None:
+            return dataclasses.replace(task, thresholds={}), keeps_head
+        if not keeps_head:
+            return dataclasses.replace(task, thresholds=dict.fromkeys(task.labels, task.threshold)), keeps_head
+        return task, keeps_head
+
+    @property
+    def label_thresholds(self) -> np.ndarray:
+        return np.array([self.thresholds.get(label, self.threshold) for label in self.labels], np.float32)
 
     def head_config(self) -> Settings:
         return {"problem_type": "multi_label_classification", **super().head_config()}
@@ -52,7 +69,7 @@ class MultiLabelClassification(LabelTask, TextTask):
 
     def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
         probabilities = model.all_answers_to(columns)["probabilities"]
-        true, predicted, labels = targets > 0, probabilities >= np.float32(self.threshold), np.array(self.labels)
+        true, predicted, labels = targets > 0, probabilities >= self.label_thresholds, np.array(self.labels)
         counts = np.stack([true & predicted, true, predicted]).sum(axis=1)  # [hits, actual and guessed, labels]
         classes = {label: class_score(*found) for label, found in zip(self.labels, counts.T, strict=True)}
         wrong, errors = (true != predicted).any(axis=1), np.abs(targets - probabilities).max(axis=1)
@@ -61,6 +78,7 @@ class MultiLabelClassification(LabelTask, TextTask):
             "f1": class_score(*counts.sum(axis=1)).f1,
             "macro_f1": float(np.mean([score.f1 for score in classes.values()])),
             "examples": len(true),
+            "calibration_error": calibration_error(probabilities[predicted], true[predicted]),
         }
         mistakes = [
             Mistake(row, labels[true[row]].tolist(), labels[predicted[row]].tolist(), float(errors[row]))

@@ -36,6 +36,7 @@ class Regression(TextTask):
     activation: str = setting("identity", "From the head's output to the score: identity, sigmoid or tanh.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.activation not in SCORE_RANGES:
             raise InputError(f'activation "{self.activation}" is not one of: {listing(SCORE_RANGES)}')
 

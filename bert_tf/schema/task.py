@@ -24,7 +24,7 @@ from bert_tf.schema.inputs import (
 )
 from bert_tf.schema.labels import LabelledData, class_labels, known_labels, label_names, placeholder_labels
 from bert_tf.schema.metrics import Report
-from bert_tf.settings import Settings, given
+from bert_tf.settings import Setting, Settings, given, setting
 
 if TYPE_CHECKING:
     from bert_tf.checkpoints.folder import Checkpoint
@@ -38,6 +38,8 @@ PAIRS_SIGNATURE = "pairs"  # Of a model that takes either. Its default signature
 IDS_SIGNATURE = "from_ids"
 TOKENIZE_SIGNATURE = "tokenize"
 SETTINGS_SIGNATURE = "settings"
+
+LONG_LENGTH, _PAPER_LENGTH = 512, 128  # Of a new head for whole texts: by default, and under a recipe.
 
 Tokens = tuple[list[int], list[int]]  # A row's token ids and segment ids.
 # Answers one row around a flatbuffer. It yields, once, the rows of tokens that it needs run, so that those can run
@@ -72,25 +74,44 @@ class Task:
     has_classes: ClassVar[bool] = False
     # What the logits describe, for a student to follow: "classes", "flags" or a "value". None cannot be distilled.
     distribution: ClassVar[str | None] = None
+    splits_batches: ClassVar[bool] = False  # Without a recipe, a batch of long rows is trained on in parts.
 
     max_length: int = 128  # Tokens that the encoder reads at once.
+    # Settings that the caller left out, each with the value that suits the data-driven defaults and that of the paper.
+    # `fit` chooses between them. This field is not recorded.
+    open_settings: dict[str, tuple[Setting, Setting]] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     # Settings.
+
+    def __post_init__(self) -> None:
+        """Refuse settings that cannot be."""
 
     @classmethod
     def of(cls, config: "BertConfig", settings: Settings) -> Self:
         """For an encoder of that shape. A setting that is absent or None has its default."""
         if unknown := settings.keys() - cls.own_settings(settings):
             raise InputError(f'the task "{cls.name}" has no setting {listing(sorted(unknown))}')
-        return cls(**{"max_length": min(cls.max_length, config.usable_positions)} | given(**settings))
+        fitting: Settings = {"max_length": min(cls.max_length, config.usable_positions)}
+        return cls(**fitting | given(**settings))
 
     @classmethod
     def for_checkpoint(cls, checkpoint: "Checkpoint", settings: Settings) -> tuple[Self, bool]:
         """The task with these settings on top of the stored ones, and whether the stored head serves it."""
         if keeps_head := cls.keeps_head(checkpoint, settings):
             own = checkpoint.settings if checkpoint.settings.get("task") == cls.name else {}
-            settings = cls.published_settings(checkpoint) | cls.own_settings(own) | settings
-        return cls.of(checkpoint.config, settings), keeps_head
+            stored = cls.published_settings(checkpoint) | cls.own_settings(own)
+        else:
+            stored = {}
+        task = cls.of(checkpoint.config, stored | settings)
+        choices = {} if keeps_head else task.choices_for(checkpoint)
+        left = {name: pair for name, pair in choices.items() if settings.get(name) is None}
+        return dataclasses.replace(task, open_settings=left), keeps_head
+
+    def choices_for(self, checkpoint: "Checkpoint") -> dict[str, tuple[Setting, Setting]]:
+        """The `open_settings` of a new head."""
+        return {"max_length": (self.max_length, min(self.max_length, _PAPER_LENGTH))} if self.splits_batches else {}
 
     @classmethod
     def has_head(cls, checkpoint: "Checkpoint") -> bool:
@@ -110,7 +131,8 @@ class Task:
         return {field.name: settings[field.name] for field in dataclasses.fields(cls) if field.name in settings}
 
     def settings(self) -> Settings:
-        return {"task": self.name, **dataclasses.asdict(self)}
+        values = dataclasses.asdict(self)
+        return {"task": self.name, **{name: values[name] for name in values if name != "open_settings"}}
 
     def head_config(self) -> Settings:
         """The head's part of `config.json`."""
@@ -123,6 +145,11 @@ class Task:
     @property
     def reads_pairs(self) -> bool:
         """Whether a row of tokens has two segments."""
+        return False
+
+    @property
+    def pools_mean(self) -> bool:
+        """Whether a dense head reads the tokens' mean, in place of the pooler's output."""
         return False
 
     # Inputs and labels.
@@ -210,8 +237,35 @@ class TextTask(Task):
 
     transformers_head = "ForSequenceClassification"
     inputs = COLUMNS
+    splits_batches = True
 
+    max_length: int = LONG_LENGTH
     pairs: bool | None = None  # While it is None either is accepted, and `fit` settles it.
+    pooling: str = setting("cls", "cls, or mean. A new head takes mean from a sentence-transformers model that has it.")
+
+    def __post_init__(self) -> None:
+        if self.pooling not in ("cls", "mean"):
+            raise InputError(f'pooling "{self.pooling}" is not one of: cls, mean')
+
+    @classmethod
+    def for_checkpoint(cls, checkpoint: "Checkpoint", settings: Settings) -> tuple[Self, bool]:
+        """Weights that are kept, if only for some labels, fit no other pooling than their own."""
+        if cls.has_head(checkpoint) and cls.reuses_weights(checkpoint, settings):
+            if settings.get("pooling") not in (None, checkpoint.head_pooling):
+                raise InputError(
+                    f'the head of {checkpoint.name} was trained with pooling "{checkpoint.head_pooling}"; for another,'
+                    " fine-tune the model that it came from"
+                )
+            settings = settings | {"pooling": checkpoint.head_pooling}
+        return super().for_checkpoint(checkpoint, settings)
+
+    @classmethod
+    def reuses_weights(cls, checkpoint: "Checkpoint", settings: Settings) -> bool:
+        labels, stored = settings.get("labels"), checkpoint.labels
+        return labels is None or stored == placeholder_labels(len(labels)) or bool(known_labels(labels, stored))
+
+    def choices_for(self, checkpoint: "Checkpoint") -> dict[str, tuple[Setting, Setting]]:
+        return super().choices_for(checkpoint) | {"pooling": ("mean" if checkpoint.pools_mean else "cls", "cls")}
 
     @classmethod
     def published_settings(cls, checkpoint: "Checkpoint") -> Settings:
@@ -220,11 +274,18 @@ class TextTask(Task):
 
     def for_data(self, columns: Mapping[str, object]) -> Self:
         check_pairs(self.pairs, columns)
-        return dataclasses.replace(self, pairs="text_pair" in columns)
+        left = dict(self.open_settings)
+        if "text_pair" in columns:  # An embedder's pooling has never seen a pair.
+            left.pop("pooling", None)
+        return dataclasses.replace(self, pairs="text_pair" in columns, open_settings=left)
 
     @property
     def reads_pairs(self) -> bool:
         return bool(self.pairs)
+
+    @property
+    def pools_mean(self) -> bool:
+        return self.pooling == "mean"
 
     def columns(self, x: Inputs) -> Columns:
         columns = super().columns(x)
@@ -250,6 +311,7 @@ class LabelTask(Task):
     labels: list[str]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "labels", label_names(self.labels))
 
     @classmethod

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from bert_tf.errors import InputError, RowError, log, printable
 from bert_tf.modeling.heads import Head, PooledHead
-from bert_tf.schema.classify import Classification
+from bert_tf.schema.classify import NO_LABEL, Classification
 from bert_tf.schema.labels import label_ids
 from bert_tf.settings import given
 from bert_tf.tasks.fitting import KerasLoss, on_logits
@@ -32,7 +32,7 @@ class TextClassifier(TaskModel[Classification]):
     """
 
     task_type = Classification
-    uses_pooler = True
+    uses_pooler = adapts_defaults = True
     evaluates_answers = False
 
     @classmethod
@@ -43,6 +43,8 @@ class TextClassifier(TaskModel[Classification]):
         *,
         max_length: int | None = None,
         pairs: bool | None = None,
+        threshold: float | None = None,
+        pooling: str | None = None,
     ) -> Self:
         """Load a classifier, or a pretrained encoder to fine-tune as one.
 
@@ -50,22 +52,23 @@ class TextClassifier(TaskModel[Classification]):
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
             labels: The label names. A stored head is kept if they are left out, are its own in any order, or name a
                 head that had no names. Other labels get a new head.
-            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or 512.
             pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
+            threshold: Below this score, the label is "none of these". By default the stored one, or 0.
+            pooling: "cls" or "mean". By default the stored head's; `fit` chooses for a new one.
         """
-        settings = given(labels=labels, max_length=max_length, pairs=pairs)
+        settings = given(labels=labels, max_length=max_length, pairs=pairs, threshold=threshold, pooling=pooling)
         return cls.from_settings(name_or_folder, settings)
 
     def new_head(self) -> Head:
-        return PooledHead(self.encoder.config, len(self.labels))
+        return PooledHead(self.encoder.config, len(self.labels), self.task.pooling)
 
     def decode(self, values: tf.Tensor, features: Features) -> Answers:
         probabilities = tf.nn.softmax(values)
-        return {
-            "label": tf.gather(self.labels, tf.argmax(probabilities, axis=-1)),
-            "score": tf.reduce_max(probabilities, axis=-1),
-            "probabilities": probabilities,
-        }
+        best, score = tf.argmax(probabilities, axis=-1, output_type=tf.int32), tf.reduce_max(probabilities, axis=-1)
+        if self.task.threshold:
+            best = tf.where(score < self.task.threshold, self.task.answers.index(NO_LABEL), best)
+        return {"label": tf.gather(self.task.answers, best), "score": score, "probabilities": probabilities}
 
     def compile(
         self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
@@ -95,7 +98,7 @@ class TextClassifier(TaskModel[Classification]):
         if len(true) > 1:
             log.warning(
                 'The model predicts "%s" for all of %d sampled training texts, so it has learnt little.'
-                " Try more epochs, another learning rate or class weights.",
+                " Check that the labels follow from the texts, and that any stated steps and rate suit the data.",
                 printable(self.labels[predicted[0]]),
                 len(predicted),
             )

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 import keras
 import tensorflow as tf
 
-from bert_tf.errors import InputError, log
+from bert_tf.errors import InputError, counted, log, muted
 from bert_tf.modeling.encoder import frozen
 from bert_tf.modeling.layers import Dropout
 from bert_tf.runtime.predictor import Verbosity
 from bert_tf.schema.inputs import Inputs
 from bert_tf.schema.labels import LabelledData
 from bert_tf.settings import Settings
+from bert_tf.tasks.defaults import for_rows, resumed_recipe, starting_recipe
+from bert_tf.tasks.head_fitting import HeadFitting
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.tokenization.vocabulary import check_unknown
 from bert_tf.training.batching import IGNORED, Batch, Data, EpochSummary, mapped, summarize
@@ -111,13 +113,26 @@ class FineTuning:
         checkpoint_folder: str | Path | None,
         callbacks: Sequence[keras.callbacks.Callback] | None,
     ) -> None:
-        base = Recipe.from_file(recipe) if isinstance(recipe, str | Path) else recipe or Recipe()
+        stored = Checkpoints(checkpoint_folder, 1, {}).stored_settings() if checkpoint_folder else {}
+        # What follows the data: nothing under a recipe, and only what no earlier start of this run has chosen.
+        self._adapts = recipe is None and not stored and not model.has_own_optimizer()
+        if recipe is not None:
+            base = Recipe.from_file(recipe) if isinstance(recipe, str | Path) else recipe
+        elif stored:
+            base = resumed_recipe(stored | ({"max_steps": None} if "epochs" in changes else {}))
+        else:
+            base = starting_recipe(model) if self._adapts else Recipe()
         self._model, self._loss, self._recipe = model, loss, dataclasses.replace(base, **changes)
+        self._stated, self._stored = changes, stored
         self._checkpoint_folder, self._callbacks = checkpoint_folder, keras.tree.flatten(callbacks or [])
+        for name in ("fit_head", "calibrate"):
+            if getattr(self._recipe, name) and not getattr(starting_recipe(model), name):
+                raise InputError(f'the task "{model.task.name}" has no setting {name}')
         self._seed = model.start_run(self._recipe, changes, checkpoint_folder)
         self._validation: Data | None = None
         self._keras_arguments: dict[str, object] = {}
-        model.max_length = self._recipe.max_length or model.max_length
+        if self._recipe.max_length:
+            model.max_length = self._recipe.max_length
 
     def split(self, data: Data, validation: "Inputs | None", fraction: float) -> Data:
         """Return the data to train on."""
@@ -132,6 +147,8 @@ class FineTuning:
         if self._validation is not None:
             check_metric(self._recipe.keep_best, ("loss", *model.task.metrics_for(self._validation.columns)), True)
         model.prepare_for(data)
+        choices = model.task.open_settings.items()
+        model.change_settings({name: self._stored.get(name, pair[not self._adapts]) for name, pair in choices})
         return data
 
     def validate_with(self, batch_size: int | None, steps: int | None, frequency: int | list[int]) -> None:
@@ -155,24 +172,33 @@ class FineTuning:
         verbose: Verbosity,
     ) -> keras.callbacks.History:
         model, recipe, seed = self._model, self._recipe, self._seed
+        scores = next((each for each in self._callbacks if isinstance(each, EpochScores)), None)
+        dev = scores.data if scores else self._validation and recipe.calibrate and self._validation.in_memory()
+        head, fits_head = (
+            HeadFitting(model, seed, recipe.calibrate, dev or None),
+            recipe.fit_head and model.can_fit_head(data),
+        )
+        data, found = head.spare_rows(data), None
         batches = model.token_batches(data, recipe.batch_size, seed if shuffle else None)
         settings: Settings = {"the data's checksum": None}
         if epoch_steps is None:
             found = self._checked(batches)
             epoch_steps, settings = found.steps, {"the data's checksum": found.checksum, **_checksums(found)}
+            recipe = self._fitted_to(found, fits_head)
         elif isinstance(data, LabelledData):  # A pass over `batches` themselves would change the order of the next.
             settings |= _checksums(self._checked(model.token_batches(data, recipe.batch_size, None)))
         plan = Plan(recipe.max_steps or recipe.epochs * epoch_steps, epoch_steps, initial_epoch * epoch_steps)
 
+        by_target = None if class_weight is None else model.weights_by_target(class_weight)
+        head.start(data, found and found.rows, fits_head, by_target)
         batches = self._loss.prepare(batches, data, recipe.batch_size, seed, plan.total_steps)
         if recipe.lora_rank:
             with model.strategy.scope():
                 model.encoder.add_adapters(recipe.lora_rank, seed)
             model.forget_traces()
-        by_target = None if class_weight is None else model.weights_by_target(class_weight)
         settings |= {"seed": seed, "steps": plan.total_steps, "epoch_steps": epoch_steps, "shuffle": bool(shuffle)}
         settings["class_weight"] = by_target and [[int(each), float(by_target[each])] for each in sorted(by_target)]
-        checkpoints = self._checkpoints(settings)
+        checkpoints = self._checkpoints(settings, scores)
         with frozen(model.encoder, recipe.freeze_layers):
             history = model.run_steps(
                 self._loss,
@@ -185,7 +211,40 @@ class FineTuning:
                 **self._keras_arguments,
             )
         model.review_training(for_step(model, batches))
+
+        def repeat(copy: "TaskModel", rows: LabelledData) -> None:
+            steps = int(model.optimizer.iterations.numpy())
+            again = dataclasses.replace(recipe, max_steps=steps, seed=seed, calibrate=False, keep_best=None)
+            with muted():
+                FineTuning(copy, copy.step_loss(), again, {}, None, None).train(
+                    rows, shuffle, class_weight, 0, None, verbose
+                )
+
+        if head.calibrate(data, repeat) and scores and scores.data:
+            scores.scores = model.validate(scores.data)
         return history
+
+    def _fitted_to(self, found: EpochSummary, fits_head: bool) -> Recipe:
+        """Settle what depends on the number and the length of the rows."""
+        model, rows = self._model, min(self._recipe.batch_size, found.rows)
+        if model.step_settings.splits_long and model.needs_static_shapes:  # One number of parts serves all batches.
+            width = -(-found.tokens // found.rows)
+            parts = model.parts_for(rows, width, rows * width)
+            model.step_settings = model.step_settings._replace(accumulation_steps=parts)
+        if self._adapts and model.adapts_defaults:
+            chosen = for_rows(model, self._recipe, found.steps, fits_head)
+            recipe = self._recipe = dataclasses.replace(self._recipe, **chosen | self._stated)
+            log.info(
+                "Settings for this data: %s of %d rows%s, learning_rate=%g, max_length=%d%s.%s",
+                counted(recipe.max_steps or recipe.epochs * found.steps, "step"),
+                rows,
+                "" if recipe.max_steps else f" (epochs={recipe.epochs})",
+                recipe.learning_rate,
+                model.max_length,
+                ", pooling=mean" * model.task.pools_mean,
+                " The head is first fitted on the frozen encoder." * fits_head,
+            )
+        return self._recipe
 
     def _checked(self, batches: tf.data.Dataset) -> EpochSummary:
         found, max_length = summarize(batches, self._model.tokenizer), self._model.max_length
@@ -194,12 +253,11 @@ class FineTuning:
             log.warning("%d of %d texts are cut to max_length=%d tokens.", found.truncated, found.rows, max_length)
         return found
 
-    def _checkpoints(self, of_run: Settings) -> Checkpoints | None:
+    def _checkpoints(self, of_run: Settings, scores: EpochScores | None) -> Checkpoints | None:
         """They record all that the trained weights depend on."""
         if not self._checkpoint_folder:
             return None
         model, recipe = self._model, self._recipe
-        scores = next((each for each in self._callbacks if isinstance(each, EpochScores)), None)
         own: Settings = {
             "model": model.encoder.origin,
             "sizes": vars(model.encoder.config),

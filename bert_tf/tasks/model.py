@@ -25,10 +25,11 @@ from bert_tf.checkpoints.encoder import (
     write_folder,
 )
 from bert_tf.checkpoints.folder import Checkpoint
+from bert_tf.checkpoints.sentence_transformers import describe_head
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG
 from bert_tf.devices import exact_float32
 from bert_tf.errors import InputError
-from bert_tf.modeling.heads import DenseHead, Head, Weights, layer_weights
+from bert_tf.modeling.heads import DenseHead, Head, PooledHead, Weights, layer_weights
 from bert_tf.modeling.layers import Dropout, set_policy
 from bert_tf.runtime.predictor import Predictor, Verbosity
 from bert_tf.schema.inputs import Arrays, Inputs, Labels, Row, to_numpy
@@ -37,8 +38,10 @@ from bert_tf.schema.metrics import Report, Scores
 from bert_tf.schema.task import DEFAULT_SIGNATURE, IDS_SIGNATURE, PAIRS_SIGNATURE, TOKENIZE_SIGNATURE, Task
 from bert_tf.settings import Settings, given
 from bert_tf.tasks.fitting import CompiledLoss, FineTuning, for_scoring
+from bert_tf.tokenization import ragged
 from bert_tf.tokenization.tokenizer import TOKEN_GRIDS, Features, Tokenizer
 from bert_tf.training.batching import IGNORED, Batch, Data, example_batches, in_length_groups, mapped, padded_to
+from bert_tf.training.linear import Sample, fit_linear
 from bert_tf.training.masking import mask_count
 from bert_tf.training.recipe import Recipe, take_changes
 from bert_tf.training.strategies import on_this_host
@@ -67,20 +70,22 @@ class TaskModel[TaskType: Task](Trainer):
     # Whether a row has a list of targets, some IGNORED, and the loss is the mean over the others.
     has_token_targets: ClassVar[bool] = False
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
-    _has_stored_head = False
+    adapts_defaults: ClassVar[bool] = False  # Whether a run without a recipe takes its settings from the data.
+    _has_stored_head = _has_new_head = False
     _others: tuple["TaskModel", ...] = ()
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, task: TaskType, name: str | None = None) -> None:
         super().__init__(name=name, dtype="float32")
         if (tokens := len(tokenizer.vocabulary)) > encoder.config.vocab_size:
             raise InputError(f"the vocabulary has {tokens} tokens, but vocab_size is {encoder.config.vocab_size}")
-        if self.uses_pooler and encoder.pooler is None:
+        if self.reads_pooler(task) and encoder.pooler is None:
             raise InputError(f'the task "{task.name}" needs an encoder with a pooler')
-        if encoder.pooler is not None and not self.uses_pooler:
+        if encoder.pooler is not None and not self.reads_pooler(task):
             encoder.pooler.trainable = False
         set_policy(encoder, "float32")
         self.encoder, self.tokenizer, self.task = encoder, tokenizer, task
-        self._set_max_length(task.max_length)
+        self._check_length(task.max_length)
+        self.forget_traces()
         self.head = self.new_head()
         if isinstance(self.head, DenseHead):
             self.classifier = self.head.dense  # `.keras` files store its weights under this name.
@@ -97,6 +102,10 @@ class TaskModel[TaskType: Task](Trainer):
 
     # What it may change.
 
+    @classmethod
+    def reads_pooler(cls, task: Task) -> bool | None:
+        return None if task.pools_mean else cls.uses_pooler
+
     def tokenize(self, **inputs: tf.Tensor) -> Features:
         return self.tokenizer(**inputs, max_length=self.max_length)
 
@@ -108,11 +117,14 @@ class TaskModel[TaskType: Task](Trainer):
         self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()
     ) -> tuple[tf.Tensor, Features]:
         """The logits, and the encoder's outputs."""
+        encoded = self.encode(features, dropout, hidden_layers)
+        return self.head(encoded, features, dropout=dropout), encoded
+
+    def encode(self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()) -> Features:
         tokens = {name: features[name] for name in (*TOKEN_GRIDS, "example_ids", "packing") if name in features}
         if (positions := self.head.positions(features)) is not None:
             tokens["positions"] = positions
-        encoded = self.encoder(tokens, dropout=dropout, layers=self.head.layer_choice, hidden_layers=hidden_layers)
-        return self.head(encoded, features, dropout=dropout), encoded
+        return self.encoder(tokens, dropout=dropout, layers=self.head.layer_choice, hidden_layers=hidden_layers)
 
     def logits(self, features: Features) -> tf.Tensor:
         each = [member.forward(features, Dropout())[0] for member in self.members()]
@@ -167,6 +179,25 @@ class TaskModel[TaskType: Task](Trainer):
         """Settle what the training data decides."""
         self.task = self.task.for_data(data.columns)
 
+    def change_settings(self, settings: Settings) -> None:
+        """Those of the task. From now on they count as stated."""
+        left = {name: pair for name, pair in self.task.open_settings.items() if name not in settings}
+        self.task = dataclasses.replace(self.task, **settings, open_settings=left)
+        if "pooling" in settings and self.encoder.pooler is not None:
+            self.head.pooling, self.encoder.pooler.trainable = settings["pooling"], not self.task.pools_mean
+        self.forget_traces()
+
+    def can_fit_head(self, data: Data) -> bool:
+        return self._has_new_head and self.head.is_untrained()
+
+    def fit_head(self, inputs: Sample) -> None:
+        dense = self.head.dense
+        for weight, values in zip((dense.kernel, dense.bias), fit_linear(inputs, dense.bias.shape[0]), strict=True):
+            weight.assign(values)
+
+    def tune_on(self, logits: Sample) -> None:
+        """Settle what else the calibrated logits of unseen rows decide."""
+
     def validate(self, data: LabelledData) -> Scores:
         """`score` on dev data during training, when a task may also tune itself on it."""
         return self.predictor.report_on(data).metrics
@@ -198,7 +229,7 @@ class TaskModel[TaskType: Task](Trainer):
 
         Args:
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
-            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or the task's.
         """
         return cls.from_settings(name_or_folder, given(max_length=max_length))
 
@@ -209,7 +240,8 @@ class TaskModel[TaskType: Task](Trainer):
 
     @classmethod
     def assemble(cls, checkpoint: Checkpoint, task: Any, keeps_head: bool) -> Self:
-        pooler = cls.uses_pooler if family_of(checkpoint.config).pretrains_pooler else bool(cls.uses_pooler)
+        pooler = cls.reads_pooler(task)
+        pooler = pooler if family_of(checkpoint.config).pretrains_pooler else bool(pooler)
         model = cls(BertEncoder.from_checkpoint(checkpoint, pooler), Tokenizer.from_pretrained(checkpoint.folder), task)
         if keeps_head:
             restore(checkpoint, model._trained_head())
@@ -218,6 +250,8 @@ class TaskModel[TaskType: Task](Trainer):
                 model.reorder_head(stored, model.labels)
         elif cls.task_type.has_head(checkpoint) and (known := known_labels(model.labels, checkpoint.labels)):
             model._take_known_labels(checkpoint, known)
+        else:
+            model._has_new_head = True
         return model
 
     def reorder_head(self, held: list[str], wanted: list[str]) -> None:
@@ -252,13 +286,12 @@ class TaskModel[TaskType: Task](Trainer):
 
     @max_length.setter
     def max_length(self, tokens: int) -> None:
-        self._set_max_length(tokens)
+        self._check_length(tokens)
+        self.change_settings({"max_length": tokens})
 
-    def _set_max_length(self, tokens: int) -> None:
+    def _check_length(self, tokens: int) -> None:
         if not 5 <= tokens <= (limit := self.encoder.config.max_position_embeddings):
             raise InputError(f"max_length must be from 5 to this model's {limit} positions, not {tokens}")
-        self.task = dataclasses.replace(self.task, max_length=tokens)
-        self.forget_traces()
 
     def members(self) -> list["TaskModel"]:
         """Those whose logits it averages: itself, and in an ensemble the others. Keras would save a property."""
@@ -360,10 +393,13 @@ class TaskModel[TaskType: Task](Trainer):
         keep_best: str | None = None,
         freeze_layers: int | None = None,
         lora_rank: int | None = None,
+        fit_head: bool | None = None,
+        calibrate: bool | None = None,
     ) -> keras.callbacks.History:
         """Fine-tune on texts. Unless `compile` was given an optimizer, each call is a whole run, from warm-up to 0.
 
         The arguments from `max_steps` on, and `batch_size` and `epochs`, override the fields of the recipe.
+        Without a recipe, classifiers, regressors and taggers choose the rest from the data and the model.
 
         Args:
             x: The inputs, as for `predict`; or a `tf.data.Dataset` of `(texts, labels)`.
@@ -401,6 +437,8 @@ class TaskModel[TaskType: Task](Trainer):
             keep_best: A metric. The epoch that is best on the validation data is kept.
             freeze_layers: Freeze the embeddings and this many blocks.
             lora_rank: Train LoRA adapters of this rank, in place of the blocks' weights.
+            fit_head: Whether a new head is first fitted on the frozen encoder's outputs.
+            calibrate: Whether the scores are calibrated after training.
         """
         changes = take_changes(Recipe, dict(locals()))
         run = FineTuning(self, step_loss or self.step_loss(), recipe, changes, checkpoint_folder, callbacks)
@@ -436,6 +474,14 @@ class TaskModel[TaskType: Task](Trainer):
         scores = {name: scores[name] for name in self.task.metrics_for(data.columns)}
         return results | scores if return_dict else [*keras.tree.flatten(results), *scores.values()]
 
+    def take_features(self, features: Features, rows: tf.Tensor) -> Features:
+        """The rows of a split batch are sorted by length, so short ones need not be padded like the longest."""
+        features = super().take_features(features, rows)
+        if self.needs_static_shapes or not isinstance(self.head, PooledHead):
+            return features
+        width = tf.reduce_max(ragged.count_true(features["padding_mask"]))
+        return features | {name: features[name][:, :width] for name in TOKEN_GRIDS}
+
     def with_width(self, batch: Batch, width: int | tf.Tensor) -> Batch:
         (features, targets, *weights), width = batch, tf.minimum(width, self.max_length)
         features = features | {name: padded_to(features[name], width) for name in TOKEN_GRIDS}
@@ -462,15 +508,20 @@ class TaskModel[TaskType: Task](Trainer):
 
     @on_this_host
     def save_pretrained(self, folder: str | Path) -> None:
-        """Write a model folder, which `bert_tf.load` and Hugging Face transformers both read. Adapters are merged."""
+        """Write a model folder, for `bert_tf.load` and transformers or sentence-transformers. LoRA is merged."""
         encoder = self.merged_copy().encoder if self.encoder.lora_rank else self.encoder
-        tensors = stored_tensors(encoder_weights(encoder), encoder.config)
-        write_folder(folder, tensors | self.stored_head(), self.tokenizer, self.descriptions(), self.settings())
+        weights, (head, descriptions) = encoder_weights(encoder), self._head_and_descriptions()
+        if not family_of(encoder.config).pretrains_pooler:  # It is then part of the head, if that reads it.
+            weights = {name: weight for name, weight in weights.items() if not name.startswith(POOLER)}
+        write_folder(
+            folder, stored_tensors(weights, encoder.config) | head, self.tokenizer, descriptions, self.settings()
+        )
 
     def save_adapter(self, folder: str | Path) -> None:
         """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""
-        tensors, config, fingerprint = describe_adapter(self.encoder, self.encoder.origin, self.stored_head())
-        descriptions = self.descriptions() | {ADAPTER_CONFIG: config}
+        head, descriptions = self._head_and_descriptions()
+        tensors, config, fingerprint = describe_adapter(self.encoder, self.encoder.origin, head)
+        descriptions |= {ADAPTER_CONFIG: config}
         write_folder(folder, tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint})
 
     def save(self, filepath: str | Path, overwrite: bool = True, zipped: bool | None = None, **options: object) -> None:
@@ -520,6 +571,13 @@ class TaskModel[TaskType: Task](Trainer):
         object.__setattr__(copy, "_others", tuple(other.merged_copy() for other in self._others))
         return copy
 
+    def trainable_copy(self) -> Self:
+        """One that `fit` treats as it would this model."""
+        copy = self.merged_copy()
+        copy._has_new_head = self._has_new_head
+        copy.compile(loss=self.loss, run_eagerly=self.run_eagerly, jit_compile=self.jit_compile)
+        return copy
+
     def get_config(self) -> Settings:
         parts = {"encoder": keras.saving.serialize_keras_object(self.encoder), "tokenizer": self.tokenizer.get_config()}
         return {"name": self.name, **parts, **self.task.own_settings(self.settings())}
@@ -539,8 +597,17 @@ class TaskModel[TaskType: Task](Trainer):
     def _takes_either(self) -> bool:
         return getattr(self.task, "pairs", False) is None
 
+    def _head_and_descriptions(self) -> tuple[Arrays, Settings]:
+        """A head on the mean goes where sentence-transformers finds it. transformers would apply it to `[CLS]`."""
+        if not self.task.pools_mean:
+            return self.stored_head(), self.descriptions()
+        files = describe_head(self.stored_head(), self.task.activation, self.max_length)  # type: ignore[attr-defined]
+        return {}, {"config.json": format_config(self.encoder.config, "Model"), **files}
+
     def _trained_head(self) -> Weights:
-        return self.head.named_weights() | layer_weights(POOLER, self.encoder.pooler if self.uses_pooler else None)
+        return self.head.named_weights() | layer_weights(
+            POOLER, self.encoder.pooler if self.reads_pooler(self.task) else None
+        )
 
 
 def input_specs(request: Arrays) -> dict[str, tf.TensorSpec]:

@@ -15,11 +15,12 @@ from bert_tf.tasks.fitting import KerasLoss, on_logits
 from bert_tf.tasks.model import Answers, TaskModel
 from bert_tf.tokenization import ragged
 from bert_tf.tokenization.tokenizer import Features
+from bert_tf.training.linear import Sample, best_thresholds
 
 
 @keras.saving.register_keras_serializable(package="bert_tf")
 class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
-    """Gives each text every label whose probability reaches `threshold`, the likeliest first.
+    """Gives each text every label whose probability reaches its threshold, the likeliest first.
 
     >>> name = "google/bert_uncased_L-2_H-128_A-2"
     >>> model = bert_tf.MultiLabelClassifier.from_pretrained(name, labels=["late", "broken"])
@@ -30,7 +31,7 @@ class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
     """
 
     task_type = MultiLabelClassification
-    uses_pooler = True
+    uses_pooler = adapts_defaults = True
 
     @classmethod
     def from_pretrained(
@@ -41,6 +42,7 @@ class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
         max_length: int | None = None,
         pairs: bool | None = None,
         threshold: float | None = None,
+        pooling: str | None = None,
     ) -> Self:
         """Load a multi-label classifier, or a pretrained encoder to fine-tune as one.
 
@@ -48,20 +50,28 @@ class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
             labels: The label names. A stored head is kept if they are left out, are its own in any order, or name a
                 head that had no names. Other labels get a new head.
-            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or 512.
             pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
-            threshold: The probability from which a label is given. By default the stored one, or 0.5.
+            threshold: The probability from which any label is given. By default `fit` finds one for each label.
+            pooling: "cls" or "mean". By default the stored head's; `fit` chooses for a new one.
         """
-        settings = given(labels=labels, max_length=max_length, pairs=pairs, threshold=threshold)
+        settings = given(labels=labels, max_length=max_length, pairs=pairs, threshold=threshold, pooling=pooling)
         return cls.from_settings(name_or_folder, settings)
 
     def new_head(self) -> Head:
-        return PooledHead(self.encoder.config, len(self.labels))
+        return PooledHead(self.encoder.config, len(self.labels), self.task.pooling)
+
+    def tune_on(self, logits: Sample) -> None:
+        if self.task.thresholds:
+            self.change_settings(
+                {"thresholds": dict(zip(self.labels, best_thresholds(logits).round(3).tolist(), strict=True))}
+            )
 
     def decode(self, values: tf.Tensor, features: Features) -> Answers:
         probabilities = tf.nn.sigmoid(values)
-        scores, order = tf.math.top_k(probabilities, len(self.labels))
-        count = ragged.count_true(scores >= self.task.threshold)
+        is_given = probabilities >= self.task.label_thresholds
+        scores, order = tf.math.top_k(tf.where(is_given, probabilities, 0.0), len(self.labels))
+        count = ragged.count_true(is_given)
         return {
             "labels": ragged.padded_names(self.labels, ragged.real_cells(order, count)[0], count),
             "scores": ragged.padded(ragged.real_cells(scores, count)[0], count),
@@ -70,7 +80,7 @@ class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
         }
 
     def descriptions(self) -> Settings:
-        return {"config.json": super().descriptions()["config.json"] | describe_activation("sigmoid")}
+        return {"config.json": super().descriptions()["config.json"] | describe_activation(self.task.activation)}
 
     def compile(
         self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object

@@ -20,6 +20,7 @@ from bert_tf.tasks.model import Answers, TaskModel
 from bert_tf.tasks.retrieval import check_default_loss, grouped, is_relevant, passages_of, ranking_losses, take_groups
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.training.batching import Batch, Data, example_batches, mapped, sampled_targets
+from bert_tf.training.linear import Sample
 
 _ACTIVATIONS = {"identity": tf.identity, "sigmoid": tf.sigmoid, "tanh": tf.tanh}
 _OTHER_ROWS = 3  # Whose positives a reranker's query is also paired with.
@@ -57,7 +58,7 @@ class TextRegressor(TaskModel[Regression]):
     """
 
     task_type = Regression
-    uses_pooler = True
+    uses_pooler = adapts_defaults = True
 
     @classmethod
     def from_pretrained(
@@ -67,20 +68,22 @@ class TextRegressor(TaskModel[Regression]):
         max_length: int | None = None,
         pairs: bool | None = None,
         activation: str | None = None,
+        pooling: str | None = None,
     ) -> Self:
         """Load a regressor or a cross-encoder, or a pretrained encoder to fine-tune as one.
 
         Args:
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
-            max_length: Tokens that the encoder reads at once. By default the stored head's, or 128.
+            max_length: Tokens that the encoder reads at once. By default the stored head's, or 512.
             pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
             activation: From the head's output to the score: "identity", "sigmoid" or "tanh". By default the model's.
+            pooling: "cls" or "mean". By default the stored head's; `fit` chooses for a new one.
         """
-        settings = given(max_length=max_length, pairs=pairs, activation=activation)
+        settings = given(max_length=max_length, pairs=pairs, activation=activation, pooling=pooling)
         return cls.from_settings(name_or_folder, settings)
 
     def new_head(self) -> Head:
-        head = PooledHead(self.encoder.config, 1)
+        head = PooledHead(self.encoder.config, 1, self.task.pooling)
         # A new head learns the targets in standard units. At BERT's rates it would never reach values such as prices.
         self.scale = self.add_weight((), "ones", trainable=False, autocast=False, name="scale")
         self.offset = self.add_weight((), "zeros", trainable=False, autocast=False, name="offset")
@@ -112,7 +115,7 @@ class TextRegressor(TaskModel[Regression]):
         super().prepare_for(data)
         if QUERY in data.columns:
             return check_default_loss(self, "mean_squared_error")
-        is_new = not self.head.dense.bias.numpy().any()  # Only a head that was never trained has a bias of exactly 0.
+        is_new = self.head.is_untrained()
         if not is_new and self.task.activation == "identity":
             return
         targets = sampled_targets(data)
@@ -127,6 +130,13 @@ class TextRegressor(TaskModel[Regression]):
         if is_new and self.task.activation == "identity":
             self.offset.assign(targets.mean())
             self.scale.assign(targets.std() or 1.0)
+
+    def can_fit_head(self, data: Data) -> bool:
+        return super().can_fit_head(data) and QUERY not in data.columns and self.task.activation == "identity"
+
+    def fit_head(self, inputs: Sample) -> None:
+        standard = (inputs.targets - self.offset.numpy()) / self.scale.numpy()
+        super().fit_head(dataclasses.replace(inputs, targets=standard))
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
         """A query is paired with its positive, its negative, and the positives of the rows after it."""

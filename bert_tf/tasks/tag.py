@@ -43,7 +43,7 @@ class TokenTagger(TaskModel[Tagging]):
     """
 
     task_type = Tagging
-    has_token_targets = has_padded_targets = True
+    has_token_targets = has_padded_targets = adapts_defaults = True
     reduced_size = 2
 
     @classmethod

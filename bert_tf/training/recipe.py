@@ -20,7 +20,8 @@ class StepRecipe:
 
     max_steps: int | None = None
     batch_size: int = 32  # Rows in an update, over all replicas and micro-batches.
-    accumulation_steps: int = 1  # A replica takes its rows in this many micro-batches, to save memory.
+    # A replica takes its rows in this many micro-batches, to save memory. None takes as many as long rows need.
+    accumulation_steps: int | None = 1
     optimizer: str = "adamw"
     learning_rate: float = 5e-5
     warmup_fraction: float = 0.1
@@ -72,6 +73,8 @@ class Recipe(StepRecipe):
     keep_best: str | None = None  # A metric. The epoch that scores best on the dev data is kept, not the last.
     freeze_layers: int = 0  # The lowest blocks, and with them the embeddings.
     lora_rank: int = 0  # If not 0, only adapters of this rank, the pooler and the head are trained.
+    fit_head: bool = False  # A new head is first fitted on the frozen encoder's outputs.
+    calibrate: bool = False  # After training, the head is scaled so that a score is the chance of being right.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -73,6 +73,14 @@ class Checkpoints:
             raise InputError(f"every checkpoint in {self.folder} is damaged; delete the folder to start again")
         return None
 
+    def stored_settings(self) -> Settings:
+        """Those of the newest checkpoint whose `state.json` can be read; or nothing."""
+        for folder in self._whole():
+            with contextlib.suppress(InputError):
+                if isinstance(settings := formats.CHECKPOINT.read(folder).get("settings"), dict):
+                    return settings
+        return {}
+
     def check_settings(self, stored: Settings) -> None:
         if changes := list(_changes(stored, json.loads(json.dumps(self.settings)))):
             raise self.other_run("; ".join(changes))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bert_tf.errors import log
@@ -152,8 +153,8 @@ def _accumulate(
             loss, outputs = share_of(batch, real, totals, dropout)
             scaled = model.optimizer.scale_loss(loss)
         # An embedding's sparse gradient repeats rows, so its norm is only right once it is dense.
-        gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
-        return loss, outputs, list(map(tf.convert_to_tensor, gradients))
+        found = zip(weights, tape.gradient(scaled, weights), strict=True)
+        return loss, outputs, [tf.zeros(of.shape) if each is None else tf.convert_to_tensor(each) for of, each in found]
 
     if parts == 1:
         return micro_batch(0, shard, real)
@@ -217,7 +218,9 @@ class StepFunction:
         if spec is None or self._compiles or is_tpu(model.strategy):
             batch = tf.nest.map_structure(tf.convert_to_tensor, tuple(part for part in batch if part is not None))
             spec = tf.nest.map_structure(lambda values: tf.TensorSpec(values.shape[self._loops :], values.dtype), batch)
-        if (key := repr(spec)) not in self._traces:
+        if model.step_settings.splits_long and not model.needs_static_shapes:
+            batch = _split_to_fit(model, batch)
+        if (key := repr((spec, model.step_settings.accumulation_steps))) not in self._traces:
             self._traces[key] = self._trace(batch, spec)
         with running_step(model.strategy):
             return self._traces[key](batch)
@@ -247,6 +250,17 @@ class StepFunction:
 
         tf.while_loop(lambda number: number < _row_count(stack), take_step, [0], parallel_iterations=1)
         return {name: value for name, value in self._model.get_metrics_result().items() if name in logged}
+
+
+def _split_to_fit(model: "Trainer", batch: Batch) -> Batch:
+    """Set the micro-batches that this batch needs. If it needs several, rows of similar length are brought together."""
+    mask = np.asarray(batch[0]["padding_mask"], bool)
+    parts = min(model.parts_for(len(mask), mask.shape[1], int(mask.sum())), len(batch[1]))
+    if parts != model.step_settings.accumulation_steps:
+        model.step_settings = model.step_settings._replace(accumulation_steps=parts)
+    if parts == 1 or len(mask) != len(batch[1]):
+        return batch
+    return _part(model, batch, tf.constant(np.argsort(mask.sum(1), kind="stable"), tf.int32), 0, 1)
 
 
 def _unstacked(stack: Batch, number: int | tf.Tensor) -> Batch:

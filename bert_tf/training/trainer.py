@@ -16,6 +16,7 @@ from bert_tf.checkpoints.encoder import BertEncoder
 from bert_tf.devices import check_gpu_is_usable
 from bert_tf.errors import InputError, log
 from bert_tf.internals import WholeBatchModel
+from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.heads import Weights
 from bert_tf.modeling.layers import Dropout
 from bert_tf.settings import Settings
@@ -36,6 +37,7 @@ class StepSettings(NamedTuple):
     seed: int = 0  # Of dropout.
     policy: str = "float32"
     accumulation_steps: int = 1
+    splits_long: bool = False  # Each batch then gets the `accumulation_steps` that it needs.
 
 
 class Plan(NamedTuple):
@@ -88,6 +90,12 @@ class Trainer(WholeBatchModel):
         """Layers run in the train step's precision, or outside training in float32."""
         return computing_in(self, self.step_settings.policy if dropout.in_training else "float32")
 
+    def parts_for(self, rows: int, width: int, tokens: int) -> int:
+        """The micro-batches, a power of 2, in which a batch takes no more memory than BERT-Base does on 32 x 128."""
+        config, replicas = self.encoder.config, self.strategy.num_replicas_in_sync
+        kept = _kept_values(config, rows, width, tokens) / replicas / _kept_values(BertConfig(), 32, 128, 32 * 128)
+        return min(2 ** math.ceil(math.log2(max(kept, 1))), -(-rows // replicas))
+
     @property
     def needs_static_shapes(self) -> bool:
         return self.jit_compile or is_tpu(self.strategy)
@@ -101,7 +109,7 @@ class Trainer(WholeBatchModel):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         with self.strategy.scope():
             super().compile(*args, **kwargs)
-        optimizer = self.optimizer if self._has_own_optimizer() else None
+        optimizer = self.optimizer if self.has_own_optimizer() else None
         parts = {"the compiled optimizer": _described(optimizer), "the compiled loss": _described(self.loss)}
         self._compiled_with = json.dumps(parts, default=lambda _: None)
 
@@ -133,7 +141,7 @@ class Trainer(WholeBatchModel):
         if self.encoder.origin and not self._loaded_checksum:
             self._loaded_checksum = weights_checksum(self.loaded_weights())
         policy = training_policy(recipe.precision, self.strategy)
-        if self._has_own_optimizer():
+        if self.has_own_optimizer():
             for name in changes.keys() & _OPTIMIZER_SETTINGS:
                 raise InputError(f"{name} belongs to the recipe's optimizer, but compile() was given another")
             if policy == "mixed_float16" and not isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer):
@@ -146,7 +154,7 @@ class Trainer(WholeBatchModel):
             self.steps_per_execution = _TPU_STEPS_PER_EXECUTION
         # A run that may be resumed needs the same seed next time.
         seed = recipe.seed if recipe.seed is not None else 0 if checkpoint_folder else random.randrange(2**31)
-        self.step_settings = StepSettings(seed, policy, recipe.accumulation_steps)
+        self.step_settings = StepSettings(seed, policy, recipe.accumulation_steps or 1, not recipe.accumulation_steps)
         self.train_function = self.test_function = None
         return seed
 
@@ -162,7 +170,7 @@ class Trainer(WholeBatchModel):
     ) -> keras.callbacks.History:
         """Keras's `fit`. It counts the steps and calls the callbacks, but the run feeds itself."""
         with self.strategy.scope():
-            if not self._has_own_optimizer():
+            if not self.has_own_optimizer():
                 self.optimizer = RecipeOptimizer(recipe, plan.total_steps)
                 self.optimizer.iterations.assign(plan.first_step)
             if not self.optimizer.built:
@@ -197,8 +205,14 @@ class Trainer(WholeBatchModel):
         compiled = ", compiled by XLA" * self.needs_static_shapes
         return f"{describe_devices(self.strategy)}, in {self.step_settings.policy.removeprefix('mixed_')}{compiled}"
 
-    def _has_own_optimizer(self) -> bool:
+    def has_own_optimizer(self) -> bool:
         return self.compiled and self.optimizer is not None and not isinstance(self.optimizer, RecipeOptimizer)
+
+
+def _kept_values(config: BertConfig, rows: int, width: int, tokens: int) -> int:
+    """About how many the backward pass needs: of the dense layers for each real token, and of attention."""
+    attention = 3 * config.num_attention_heads * rows * width**2
+    return config.num_hidden_layers * (16 * config.hidden_size * tokens + attention)
 
 
 def _described(part: object) -> dict[str, object] | None:

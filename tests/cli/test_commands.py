@@ -28,7 +28,8 @@ def test_finetune_export_and_evaluate_agree_and_a_seed_repeats(tmp_path):
     [export] = results("export", "--model", tmp_path / "run", "--out", tmp_path / "models")
     assert export == {"path": str(tmp_path / "models" / "1"), "version": 1}
     [scored] = results("evaluate", "--model", tmp_path / "models", "--data", SAMPLE)
-    assert scored == {name: trained[name] for name in ("accuracy", "f1", "matthews", "examples")}
+    names = ("accuracy", "f1", "matthews", "examples", "calibration_error")
+    assert scored == pytest.approx({name: trained[name] for name in names}, abs=1e-5)
 
 
 def test_predict_prints_a_line_for_each_row_in_order(trained, trained_folder, sample, tmp_path):
@@ -47,10 +48,10 @@ def test_predict_prints_a_line_for_each_row_in_order(trained, trained_folder, sa
     [("0123", ["account", "billing", "delivery", "returns"]), ("1234", ["1", "2", "3", "4"])],
 )
 def test_integer_labels_keep_the_models_names_only_if_they_index_them(
-    trained_folder, tmp_path, file_labels, model_labels
+    trained_folder, tmp_path, file_labels, model_labels, command
 ):
     (tmp_path / "train.csv").write_text("text,label\n" + "".join(f"some text,{label}\n" for label in file_labels))
-    results("finetune", "--model", trained_folder, "--train", tmp_path / "train.csv", "--out", tmp_path / "run")
+    command(f"finetune --model {trained_folder} --train train.csv --out run --max_steps 1")
     assert bert_tf.load(tmp_path / "run").labels == model_labels
 
 
@@ -83,4 +84,4 @@ def test_help_needs_no_tensorflow():
     script = "import sys; from bert_tf.cli.main import main; main(); sys.exit('tensorflow' in sys.modules)"
     output = subprocess.check_output([sys.executable, "-c", script, "finetune", "--help"], text=True)
     assert "--learning_rate" in output
-    assert "(default: 5e-05)" in output
+    assert "else 5e-05)" in output

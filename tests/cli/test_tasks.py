@@ -123,7 +123,7 @@ def test_evaluate_shows_classes_confusions_and_the_worst_mistakes(command, train
         ),
         ('tokens,tags\n"[""a""]",[0]\n"[""b""]",[1]\n', "", "the tags are numbers; name them"),
         ("text,label\nA b,x\nC d,y\n", "--keep_best f1", "keep_best needs data"),
-        ("text,label\nA b,x\nC d,y\n", "--pooling cls", 'the task "classify" has no setting pooling'),
+        ("text,label\nA b,x\nC d,y\n", "--normalize", 'the task "classify" has no setting normalize'),
         ("text,label\nA b,x\nC d,y\n", f"--dev {SAMPLE}", 'line 2: label ".*" is not one of: x, y'),
     ],
 )

@@ -80,11 +80,11 @@ def test_predict_takes_every_container(trained):
 
 
 def test_an_answer_does_not_depend_on_its_batch(trained):
-    texts = [f"order {index} is late " * (1 + index * 7 % 45) for index in range(150)]
+    texts = [f"order {index} is late " * (1 + index * 7 % 45 + 130 * (index % 50 == 0)) for index in range(150)]
     together = trained.predict(texts)
-    alone = [trained(trained.tokenizer(text, max_length=128))[0] for text in texts[::10]]
+    alone = [trained(trained.tokenizer(text, max_length=512))[0] for text in texts[::10]]
     np.testing.assert_allclose(together["probabilities"][::10], tf.nn.softmax(alone), atol=1e-5)
-    assert together["truncated"].tolist() == (trained.tokenizer.tokenize(texts)["length"].numpy() > 128).tolist()
+    assert together["truncated"].tolist() == (trained.tokenizer.tokenize(texts)["length"].numpy() > 510).tolist()
 
 
 def test_every_container_and_label_form_trains_the_same_model(make):

@@ -47,7 +47,7 @@ def test_the_commands_and_the_export_agree(command, trained_folder):
     for row, other in zip(found, expected, strict=True):
         assert_same(row, other)
     assert [row["score"] for row in alone] != pytest.approx([row["score"] for row in found], abs=0.01)
-    assert command(f"evaluate {both} --data {SAMPLE}") == command(f"evaluate --model export --data {SAMPLE}")
+    assert_same(*(command(f"evaluate {each} --data {SAMPLE}")[0] for each in (both, "--model export")))
 
 
 def test_members_that_do_not_match_are_refused(small, tiny_tokenizer):
@@ -81,16 +81,16 @@ def test_seeds_keep_the_best_run_and_resume_after_the_last_that_ended(command, m
     flags = f"--model {TINY} --train {SAMPLE} --dev {SAMPLE} --max_steps 4 --learning_rate 1e-3 --precision float32"
     fit, seeds = bert_tf.TextClassifier.fit, []
 
-    def interrupted(self, *arguments, recipe, **options):
-        seeds.append(recipe.seed)
+    def interrupted(self, *arguments, **options):
+        seeds.append(options["seed"])
         if seeds == [5, 6]:
             raise KeyboardInterrupt
-        return fit(self, *arguments, recipe=recipe, **options)
+        return fit(self, *arguments, **options)
 
     monkeypatch.setattr(bert_tf.TextClassifier, "fit", interrupted)
     with pytest.raises(KeyboardInterrupt):
         command(line := f"finetune {flags} --seed 5 --seeds 2 --out best")
-    with pytest.raises(bert_tf.InputError, match="batch_size was 32, now 3"):
+    with pytest.raises(bert_tf.InputError, match="batch_size was None, now 3"):
         command(f"{line} --batch_size 3")
     [summary] = command(line)
     scores = summary["seeds"]["scores"]

@@ -1,0 +1,132 @@
+"""The work on a model's dense head around a fine-tune: its start on the frozen encoder, and its calibration."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import tensorflow as tf
+
+from bert_tf.errors import counted, log
+from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.labels import LabelledData
+from bert_tf.tokenization.tokenizer import Features
+from bert_tf.training.batching import IGNORED, Data, in_length_groups
+from bert_tf.training.linear import Sample, best_temperature, cross_validated, fit_linear
+
+if TYPE_CHECKING:
+    from bert_tf.tasks.model import TaskModel
+
+_READ_ROWS, _MOST_ROWS, _MOST_VALUES = 128, 5000, 20_000  # The last counts tagged tokens too.
+_FEWEST_ROWS = 10  # To tell a temperature from.
+_ROWS_TO_SPARE, _SPARED_SHARE, _MOST_SPARED = 2000, 0.1, 500
+_TRIAL_SHARE = 1 / 3
+
+Trial = Callable[["TaskModel", LabelledData], None]  # Trains a copy of the model on some of the rows.
+
+
+class HeadFitting:
+    """`spare_rows` and `start` come before the steps of a run, and `calibrate` after them."""
+
+    def __init__(self, model: "TaskModel", seed: int, calibrates: bool, dev: LabelledData | None) -> None:
+        self._model, self._seed, self._calibrates = model, seed, calibrates
+        self._held_out = dev if dev is not None and len(dev.targets) >= _FEWEST_ROWS else None
+        self._source = "dev"
+        self._frozen: Sample | None = None  # The head's inputs before training, if cross-validation is to use them.
+        self._trial: tuple[TaskModel, LabelledData, LabelledData] | None = None
+        self._read: Callable[[Features], tf.Tensor] | None = None
+
+    def spare_rows(self, data: Data) -> Data:
+        """Return the data to train on. Where there are plenty of rows and no dev data, a few are kept to calibrate."""
+        rows = len(data.targets) if isinstance(data, LabelledData) else 0
+        if self._calibrates and not self._held_out and rows >= _ROWS_TO_SPARE:
+            data, self._held_out = data.in_memory().split(min(_SPARED_SHARE, _MOST_SPARED / rows), self._seed)
+            self._source = "held-out"
+            log.info("%d of the %d rows are held out, to calibrate the scores.", len(self._held_out.targets), rows)
+        return data
+
+    def start(self, data: Data, rows: int | None, fits: bool, class_weights: dict[int, float] | None) -> None:
+        """If it `fits`, the head becomes the best one for the encoder as it is."""
+        model = self._model
+        cross_validates = self._calibrates and not self._held_out and rows is not None and rows < _ROWS_TO_SPARE
+        # A sentence embedder moves so little that its frozen features can stand in for whole runs.
+        is_probe_enough = fits and model.task.pools_mean and model.task.distribution == "classes"
+        if cross_validates and not is_probe_enough and len((whole := data.in_memory()).targets) >= 3 * _FEWEST_ROWS:
+            with model.strategy.scope():
+                self._trial = (model.trainable_copy(), *whole.split(_TRIAL_SHARE, self._seed))  # type: ignore[assignment]
+        if fits:
+            inputs = self._inputs(data)
+            if class_weights:
+                factors = np.array([class_weights[target] for target in sorted(class_weights)])
+                inputs = dataclasses.replace(inputs, weights=inputs.weights * factors[inputs.targets])
+            model.fit_head(inputs)
+            self._frozen = inputs if cross_validates and is_probe_enough else None
+
+    def calibrate(self, data: Data, train: Trial) -> bool:
+        """Fold a temperature into the head, if there are rows to tell it from."""
+        if not self._calibrates:
+            return False
+        if self._held_out:
+            logits, source = self._logits(self._held_out), counted(len(self._held_out.targets), f"{self._source} row")
+        elif self._frozen:
+            logits = self._from_frozen(self._frozen, data)
+            source = f"{counted(len(logits.targets), 'row')} by cross-validation"
+        elif self._trial:
+            copy, most, rest = self._trial
+            log.info("A second run, without %d of the rows, finds how sure the model may be.", len(rest.targets))
+            train(copy, most)
+            logits = HeadFitting(copy, self._seed, False, None)._logits(rest)
+            source = f"those {len(rest.targets)} rows"
+        else:
+            logits = None
+        if logits is None or len(logits.targets) < _FEWEST_ROWS:
+            log.warning(
+                "The scores are not calibrated, as no rows can be spared for it. Give %d or more as dev data.",
+                _FEWEST_ROWS,
+            )
+            return False
+        temperature = best_temperature(logits)
+        for weight in self._model.head.dense.weights:
+            weight.assign(weight.numpy() / temperature)
+        self._model.tune_on(dataclasses.replace(logits, values=logits.values / temperature))
+        log.info("Calibrated the scores on %s: the temperature is %.2f.", source, temperature)
+        return True
+
+    def _from_frozen(self, frozen: Sample, data: Data) -> Sample:
+        """Training has spread the logits of its own rows, and is taken to spread those of other rows as far."""
+        outputs = len(self._model.labels)
+        before = frozen.through(*fit_linear(frozen, outputs)).spread()
+        logits = cross_validated(frozen, outputs)
+        return dataclasses.replace(logits, values=logits.values * (self._logits(data).spread() / (before or np.inf)))
+
+    def _logits(self, data: Data) -> Sample:
+        dense = self._model.head.dense
+        return self._inputs(data).through(dense.kernel.numpy(), dense.bias.numpy())
+
+    def _inputs(self, data: Data) -> Sample:
+        """What the dense layer is given for each target; of much data, for a sample."""
+        model, parts, rows, count = self._model, [], 0, 0
+        for features, targets, *given in model.token_batches(data, _READ_ROWS, self._seed):
+            weights = np.asarray(given[0], np.float32) if given else np.ones(len(targets), np.float32)
+            rows, targets = rows + len(targets), targets.numpy()
+            if model.has_token_targets:
+                features["wanted"] = tf.constant(wanted := targets != IGNORED)
+                targets, weights = targets[wanted], np.repeat(weights, wanted.sum(1))
+            parts.append((self._head_inputs(features), targets, weights))
+            if rows >= _MOST_ROWS or (count := count + len(targets)) >= _MOST_VALUES:
+                break
+        return Sample(model.task.distribution, *map(np.concatenate, zip(*parts, strict=True)))
+
+    def _head_inputs(self, features: Features) -> np.ndarray:
+        model = self._model
+
+        def of_group(group: Features) -> tf.Tensor:
+            return model.head.inputs(model.encode(group, Dropout()), group)
+
+        def of_batch(batch: Features) -> tf.Tensor:
+            return in_length_groups(of_group, batch, model.encoder.config.hidden_size)
+
+        if self._read is None:
+            specs = {name: tf.TensorSpec([None] * each.ndim, each.dtype) for name, each in features.items()}
+            self._read = tf.function(of_batch, [specs], autograph=False)
+        return self._read(features).numpy()
