@@ -10,8 +10,9 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN") $(ARGS)
 
+# Test packages are installed without bytecode. If none were written, each of the tests' many processes would compile them again.
 test: .venv/dev-installed $(if $(shell $(PYTHON_TF220) --version 2>/dev/null),.venv-tf220/installed)
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

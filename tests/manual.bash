@@ -10,7 +10,8 @@ bert-tf() {
       return ;;
     pretrain*--model*) set -- "$@" --max_steps 1 --batch_size 4 ;;
     pretrain*) set -- "$@" --max_steps 1 --batch_size 4 --size tiny --noxla ;;
-    finetune* | distill*) set -- "$@" --max_steps 2 ;;
+    finetune*) set -- "$@" --max_steps 2 --nocalibrate ;;
+    distill*) set -- "$@" --max_steps 2 ;;
     export*) set -- "$@" --max_loss 1 ;;
   esac
   if [[ $* == *multi_worker* ]]; then
