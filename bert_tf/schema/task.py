@@ -78,7 +78,7 @@ class Task:
 
     max_length: int = 128  # Tokens that the encoder reads at once.
     # Settings that the caller left out, each with the value that suits the data-driven defaults and that of the paper.
-    # `fit` chooses between them. This field is not recorded.
+    # `fit` chooses between them, unless it resumes a run. This field is not recorded.
     open_settings: dict[str, tuple[Setting, Setting]] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
@@ -105,7 +105,8 @@ class Task:
         else:
             stored = {}
         task = cls.of(checkpoint.config, stored | settings)
-        choices = {} if keeps_head else task.choices_for(checkpoint)
+        choices: dict[str, tuple[Setting, Setting]] = {"max_length": (task.max_length, task.max_length)}
+        choices |= {} if keeps_head else task.choices_for(checkpoint)
         left = {name: pair for name, pair in choices.items() if settings.get(name) is None}
         return dataclasses.replace(task, open_settings=left), keeps_head
 

@@ -38,7 +38,7 @@ def for_rows(model: "TaskModel", recipe: Recipe, epoch_steps: int, fits_head: bo
     else:
         rate, least_steps = rate * (1 + doublings / 8), 50 + (4 if are_classes else 2) * labels * patience
     passes = round(Recipe.epochs + 0.45 * patience * doublings)
-    rate = min(rate, _HIGHEST_RATE) * (_LORA_FACTOR if recipe.lora_rank else 1)
+    rate = min(rate, _HIGHEST_RATE) * (_LORA_FACTOR if recipe.lora_rank or model.encoder.lora_rank else 1)
     return {
         "epochs": max(passes, math.ceil(min(least_steps, _MOST_STEPS) / epoch_steps)),
         "learning_rate": float(f"{rate:.1e}"),

@@ -173,11 +173,9 @@ class FineTuning:
     ) -> keras.callbacks.History:
         model, recipe, seed = self._model, self._recipe, self._seed
         scores = next((each for each in self._callbacks if isinstance(each, EpochScores)), None)
-        dev = scores.data if scores else self._validation and recipe.calibrate and self._validation.in_memory()
-        head, fits_head = (
-            HeadFitting(model, seed, recipe.calibrate, dev or None),
-            recipe.fit_head and model.can_fit_head(data),
-        )
+        head = HeadFitting(model, seed, recipe.calibrate, scores.data if scores else self._validation)
+        # On inputs of length 1, a random head would need thousands of steps to grow, whatever the recipe.
+        fits_head = self._stated.get("fit_head", recipe.fit_head or model.task.pools_mean) and model.can_fit_head(data)
         data, found = head.spare_rows(data), None
         batches = model.token_batches(data, recipe.batch_size, seed if shuffle else None)
         settings: Settings = {"the data's checksum": None}
@@ -190,12 +188,12 @@ class FineTuning:
         plan = Plan(recipe.max_steps or recipe.epochs * epoch_steps, epoch_steps, initial_epoch * epoch_steps)
 
         by_target = None if class_weight is None else model.weights_by_target(class_weight)
-        head.start(data, found and found.rows, fits_head, by_target)
-        batches = self._loss.prepare(batches, data, recipe.batch_size, seed, plan.total_steps)
         if recipe.lora_rank:
             with model.strategy.scope():
                 model.encoder.add_adapters(recipe.lora_rank, seed)
             model.forget_traces()
+        head.start(data, found and found.rows, fits_head, by_target)
+        batches = self._loss.prepare(batches, data, recipe.batch_size, seed, plan.total_steps)
         settings |= {"seed": seed, "steps": plan.total_steps, "epoch_steps": epoch_steps, "shuffle": bool(shuffle)}
         settings["class_weight"] = by_target and [[int(each), float(by_target[each])] for each in sorted(by_target)]
         checkpoints = self._checkpoints(settings, scores)
@@ -214,9 +212,10 @@ class FineTuning:
 
         def repeat(copy: "TaskModel", rows: LabelledData) -> None:
             steps = int(model.optimizer.iterations.numpy())
-            again = dataclasses.replace(recipe, max_steps=steps, seed=seed, calibrate=False, keep_best=None)
+            changes = {"max_steps": steps, "seed": seed, "lora_rank": model.encoder.lora_rank, "fit_head": fits_head}
+            again = dataclasses.replace(recipe, calibrate=False, keep_best=None)
             with muted():
-                FineTuning(copy, copy.step_loss(), again, {}, None, None).train(
+                FineTuning(copy, copy.step_loss(), again, changes, None, None).train(
                     rows, shuffle, class_weight, 0, None, verbose
                 )
 

@@ -28,10 +28,10 @@ Trial = Callable[["TaskModel", LabelledData], None]  # Trains a copy of the mode
 class HeadFitting:
     """`spare_rows` and `start` come before the steps of a run, and `calibrate` after them."""
 
-    def __init__(self, model: "TaskModel", seed: int, calibrates: bool, dev: LabelledData | None) -> None:
+    def __init__(self, model: "TaskModel", seed: int, calibrates: bool, dev: Data | None) -> None:
         self._model, self._seed, self._calibrates = model, seed, calibrates
-        self._held_out = dev if dev is not None and len(dev.targets) >= _FEWEST_ROWS else None
-        self._source = "dev"
+        self._held_out = None if isinstance(dev, LabelledData) and len(dev.targets) < _FEWEST_ROWS else dev
+        self._source = "the dev data"
         self._frozen: Sample | None = None  # The head's inputs before training, if cross-validation is to use them.
         self._trial: tuple[TaskModel, LabelledData, LabelledData] | None = None
         self._read: Callable[[Features], tf.Tensor] | None = None
@@ -40,17 +40,17 @@ class HeadFitting:
         """Return the data to train on. Where there are plenty of rows and no dev data, a few are kept to calibrate."""
         rows = len(data.targets) if isinstance(data, LabelledData) else 0
         if self._calibrates and not self._held_out and rows >= _ROWS_TO_SPARE:
-            data, self._held_out = data.in_memory().split(min(_SPARED_SHARE, _MOST_SPARED / rows), self._seed)
-            self._source = "held-out"
-            log.info("%d of the %d rows are held out, to calibrate the scores.", len(self._held_out.targets), rows)
+            data, spared = data.in_memory().split(min(_SPARED_SHARE, _MOST_SPARED / rows), self._seed)
+            self._held_out, self._source = spared, counted(len(spared.targets), "held-out row")
+            log.info("%d of the %d rows are held out, to calibrate the scores.", len(spared.targets), rows)
         return data
 
     def start(self, data: Data, rows: int | None, fits: bool, class_weights: dict[int, float] | None) -> None:
         """If it `fits`, the head becomes the best one for the encoder as it is."""
-        model = self._model
+        model, rows = self._model, len(data.targets) if isinstance(data, LabelledData) else rows
         cross_validates = self._calibrates and not self._held_out and rows is not None and rows < _ROWS_TO_SPARE
         # A sentence embedder moves so little that its frozen features can stand in for whole runs.
-        is_probe_enough = fits and model.task.pools_mean and model.task.distribution == "classes"
+        is_probe_enough = fits and model.head.is_untrained() and model.task.pools_mean and model.task.has_classes
         if cross_validates and not is_probe_enough and len((whole := data.in_memory()).targets) >= 3 * _FEWEST_ROWS:
             with model.strategy.scope():
                 self._trial = (model.trainable_copy(), *whole.split(_TRIAL_SHARE, self._seed))  # type: ignore[assignment]
@@ -67,7 +67,7 @@ class HeadFitting:
         if not self._calibrates:
             return False
         if self._held_out:
-            logits, source = self._logits(self._held_out), counted(len(self._held_out.targets), f"{self._source} row")
+            logits, source = self._logits(self._held_out), self._source
         elif self._frozen:
             logits = self._from_frozen(self._frozen, data)
             source = f"{counted(len(logits.targets), 'row')} by cross-validation"
@@ -128,5 +128,5 @@ class HeadFitting:
 
         if self._read is None:
             specs = {name: tf.TensorSpec([None] * each.ndim, each.dtype) for name, each in features.items()}
-            self._read = tf.function(of_batch, [specs], autograph=False)
+            self._read = tf.function(of_batch, autograph=False).get_concrete_function(specs)
         return self._read(features).numpy()

@@ -51,6 +51,12 @@ Answers = dict[str, tf.Tensor]  # A task's outputs by name, each with a row per 
 _NEW_LABEL_HANDICAP = 0.01
 
 
+@dataclasses.dataclass(frozen=True)
+class _NewOutputs:
+    is_new: np.ndarray  # For each of the head's outputs.
+    bias: np.ndarray  # As it was made.
+
+
 class TaskModel[TaskType: Task](Trainer):
     """An encoder, its tokenizer and a head. Text goes through `tokenize`, `logits` and `decode`.
 
@@ -71,7 +77,8 @@ class TaskModel[TaskType: Task](Trainer):
     has_token_targets: ClassVar[bool] = False
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
     adapts_defaults: ClassVar[bool] = False  # Whether a run without a recipe takes its settings from the data.
-    _has_stored_head = _has_new_head = False
+    _has_stored_head = False
+    _new_outputs: _NewOutputs | None = None
     _others: tuple["TaskModel", ...] = ()
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, task: TaskType, name: str | None = None) -> None:
@@ -188,12 +195,16 @@ class TaskModel[TaskType: Task](Trainer):
         self.forget_traces()
 
     def can_fit_head(self, data: Data) -> bool:
-        return self._has_new_head and self.head.is_untrained()
+        """Whether it has outputs that were made as it was loaded, and that nothing has trained or set since."""
+        return self._new_outputs is not None and np.array_equal(self.head.dense.bias.numpy(), self._new_outputs.bias)
 
     def fit_head(self, inputs: Sample) -> None:
-        dense = self.head.dense
-        for weight, values in zip((dense.kernel, dense.bias), fit_linear(inputs, dense.bias.shape[0]), strict=True):
-            weight.assign(values)
+        """The new outputs become the best for these inputs. Those of a stored head stay as they are."""
+        dense, is_new = self.head.dense, self._new_outputs is None or self._new_outputs.is_new
+        kept = [weight.numpy() * (not np.all(is_new)) for weight in dense.weights]
+        changes = fit_linear(inputs, dense.bias.shape[0], inputs.through(*kept).values, is_new)
+        for weight, old, change in zip(dense.weights, kept, changes, strict=True):
+            weight.assign(old + change)
 
     def tune_on(self, logits: Sample) -> None:
         """Settle what else the calibrated logits of unseen rows decide."""
@@ -243,6 +254,7 @@ class TaskModel[TaskType: Task](Trainer):
         pooler = cls.reads_pooler(task)
         pooler = pooler if family_of(checkpoint.config).pretrains_pooler else bool(pooler)
         model = cls(BertEncoder.from_checkpoint(checkpoint, pooler), Tokenizer.from_pretrained(checkpoint.folder), task)
+        known: dict[str, int] = {}
         if keeps_head:
             restore(checkpoint, model._trained_head())
             model._has_stored_head = True
@@ -250,8 +262,9 @@ class TaskModel[TaskType: Task](Trainer):
                 model.reorder_head(stored, model.labels)
         elif cls.task_type.has_head(checkpoint) and (known := known_labels(model.labels, checkpoint.labels)):
             model._take_known_labels(checkpoint, known)
-        else:
-            model._has_new_head = True
+        is_new = np.array([label not in known for label in model.labels] or [True])
+        if cls.adapts_defaults and not keeps_head and is_new.any():
+            model._new_outputs = _NewOutputs(is_new, model.head.dense.bias.numpy())
         return model
 
     def reorder_head(self, held: list[str], wanted: list[str]) -> None:
@@ -574,7 +587,7 @@ class TaskModel[TaskType: Task](Trainer):
     def trainable_copy(self) -> Self:
         """One that `fit` treats as it would this model."""
         copy = self.merged_copy()
-        copy._has_new_head = self._has_new_head
+        copy._new_outputs = self._new_outputs
         copy.compile(loss=self.loss, run_eagerly=self.run_eagerly, jit_compile=self.jit_compile)
         return copy
 

@@ -66,8 +66,13 @@ class Sample:
         return float((centred - centred.mean(1, keepdims=True)).std())
 
 
-def fit_linear(inputs: Sample, outputs: int) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel and the bias of a logistic or a ridge regression."""
+def fit_linear(
+    inputs: Sample, outputs: int, start: np.ndarray | float = 0.0, is_free: np.ndarray | bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel and the bias of a logistic or a ridge regression.
+
+    Given the logits of a head to `start` from, they are what to add to it. Only outputs that are free get any.
+    """
     link, mean = _LINKS[inputs.distribution], inputs.values.mean(0)
     # Not the spread about the mean: dropout would drown a head that relied on small changes of large inputs.
     length = float(np.sqrt(np.square(inputs.values).sum(1).mean())) or 1.0
@@ -80,12 +85,12 @@ def fit_linear(inputs: Sample, outputs: int) -> tuple[np.ndarray, np.ndarray]:
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         matrix = flat.reshape(-1, outputs)
-        losses, slopes = link.losses(scaled @ matrix.astype(np.float32), inputs.targets)
+        losses, slopes = link.losses(start + scaled @ matrix.astype(np.float32), inputs.targets)
         gradient = scaled.T @ (slopes * weights[:, None]).astype(np.float32) + penalties * matrix
-        return losses.astype(float) @ weights + (penalties * matrix**2).sum() / 2, gradient.ravel()
+        return losses.astype(float) @ weights + (penalties * matrix**2).sum() / 2, (gradient * is_free).ravel()
 
-    start = np.zeros(scaled.shape[1] * outputs)
-    found = optimize.minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
+    zeros = np.zeros(scaled.shape[1] * outputs)
+    found = optimize.minimize(objective, zeros, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
     matrix = found.x.reshape(-1, outputs)
     kernel = matrix[:-1] / length
     return kernel.astype(np.float32), (matrix[-1] * unit - mean @ kernel).astype(np.float32)

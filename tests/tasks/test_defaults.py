@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 import torchmetrics
 import transformers
@@ -174,3 +175,25 @@ def test_a_threshold_answers_none_of_these_for_the_share_that_evaluate_shows(tra
     assert len(answered) == 20 and np.mean(answered) == pytest.approx(float(accuracy), abs=1e-3)
     [printed] = command(f"evaluate --model {trained_folder} --data odd.csv --threshold {threshold}")
     assert (printed["answered"], printed["accuracy"]) == (0.5, sum(answered) / 40)
+
+
+def test_an_added_class_is_learnt_at_once_beside_the_stored_ones(embedder, sample, tmp_path):
+    texts, labels = sample
+    model = bert_tf.TextClassifier.from_pretrained(embedder, sorted(set(labels[:90])))
+    model.fit(texts[:90], labels[:90], **QUICK)
+    model.save_pretrained(tmp_path)
+    more = bert_tf.TextClassifier.from_pretrained(tmp_path, sorted(set(labels)))
+    more.fit(texts, labels, **QUICK, learning_rate=1e-9)
+    np.testing.assert_allclose(more.head.dense.kernel[:, :3], model.head.dense.kernel, atol=1e-6)
+    assert more.report(texts, labels).classes[labels[-1]].f1 > 0.7
+
+
+def test_dev_data_may_be_endless_and_tempers_a_model_with_adapters(sample):
+    dev = tf.data.Dataset.from_tensor_slices(tuple(sample)).shuffle(120, seed=0).repeat()
+    model = bert_tf.TextClassifier.from_pretrained(TINY, sorted(set(sample[1])))
+    wrong = sample[1][30:] + sample[1][:30]
+    model.fit(
+        sample[0], wrong, validation_data=dev, validation_steps=1, validation_freq=9, epochs=2, lora_rank=4, verbose=0
+    )
+    # The dev data contradicts all that it learnt, so only even odds are honest.
+    assert model.predict(sample[0])["score"].max() < 0.4
