@@ -4,7 +4,6 @@ import contextlib
 import csv
 import itertools
 import json
-import math
 import os
 import re
 import sys
@@ -194,9 +193,9 @@ def class_table(classes: dict[str, ClassScore]) -> str:
 
 
 def coverage_table(rows: list[Coverage]) -> str:
-    """Thresholds are rounded down, so that one copied from here answers the same rows."""
-    lines = (f"{math.floor(row.threshold * 1e4) / 1e4:9.4f}  {row.share:8.0%}  {row.accuracy:8.3f}" for row in rows)
-    return "\n".join(["", "threshold  answered  accuracy", *lines])
+    """A threshold has all its digits, so that one copied from here answers the same rows."""
+    lines = (f"{np.float32(row.threshold)!s:11}  {row.share:8.0%}  {row.accuracy:8.3f}" for row in rows)
+    return "\n".join(["", "threshold    answered  accuracy", *lines])
 
 
 def check_picture(path: str) -> None:

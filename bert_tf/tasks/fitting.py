@@ -216,7 +216,7 @@ class FineTuning:
             again = dataclasses.replace(recipe, calibrate=False, keep_best=None)
             with muted():
                 FineTuning(copy, copy.step_loss(), again, changes, None, None).train(
-                    rows, shuffle, class_weight, 0, None, verbose
+                    rows, shuffle, class_weight, 0, None, 0 if verbose == 2 else verbose
                 )
 
         if head.calibrate(data, repeat) and scores and scores.data:

@@ -9,6 +9,7 @@ from scipy import optimize, special
 
 _FOLDS, _ITERATIONS = 8, 100
 _BIAS_PENALTY = 1e-3  # Only so that a label without rows has a finite bias.
+_KEPT_BIAS_PENALTY = 10.0
 _LOG_FACTOR_DEVIATION = 0.5  # A few rows, even if all are right, move the temperature only so far.
 _PRIOR_POSITIVES = 10  # A label with so many rows gets a threshold halfway between its own and the common one.
 _LOWEST_THRESHOLD = 0.1
@@ -73,11 +74,13 @@ def fit_linear(
 
     Given the logits of a head to `start` from, they are what to add to it. Only outputs that are free get any.
     """
-    link, mean = _LINKS[inputs.distribution], inputs.values.mean(0)
+    # A free bias would let a few outputs beat the others by claiming every text that is unlike all the rows.
+    link, is_whole = _LINKS[inputs.distribution], bool(np.all(is_free))
+    mean = inputs.values.mean(0) * is_whole
     # Not the spread about the mean: dropout would drown a head that relied on small changes of large inputs.
     length = float(np.sqrt(np.square(inputs.values).sum(1).mean())) or 1.0
     scaled = np.column_stack([(inputs.values - mean) / length, np.ones(len(inputs.values), np.float32)])
-    penalties = np.array([link.penalty] * len(mean) + [_BIAS_PENALTY])[:, None]
+    penalties = np.array([link.penalty] * len(mean) + [_BIAS_PENALTY if is_whole else _KEPT_BIAS_PENALTY])[:, None]
     weights = (inputs.weights / (inputs.weights.mean() or 1)).astype(np.float32)
     # A step in the bias counts for every row in full, so in its own units it would slow the search down.
     scaled[:, -1] = unit = max(float(scaled[:, :-1].std()), 1e-3) * 4
@@ -108,11 +111,13 @@ def cross_validated(inputs: Sample, outputs: int) -> Sample:
 
 def best_temperature(logits: Sample) -> float:
     """The divisor of the logits under which their targets are likeliest (Guo et al. 2017)."""
-    losses = _LINKS[logits.distribution].losses
+    losses, runners_up = _LINKS[logits.distribution].losses, np.argsort(-logits.values)[:, :2][:, -1]
 
     def cost(log_factor: float) -> float:
-        found = losses(logits.values.astype(float) * np.exp(log_factor), logits.targets)[0]
-        return found.sum() + (log_factor / _LOG_FACTOR_DEVIATION) ** 2 / 2
+        scaled = logits.values.astype(float) * np.exp(log_factor)
+        # One more mistake is imagined, as in Platt's scaling: 50 right answers do not show that 999 of 1,000 are.
+        doubt = losses(scaled, runners_up)[0].mean() if logits.distribution == "classes" else 0
+        return losses(scaled, logits.targets)[0].sum() + doubt + (log_factor / _LOG_FACTOR_DEVIATION) ** 2 / 2
 
     return float(np.exp(-optimize.minimize_scalar(cost, bounds=(-3, 3), method="bounded").x))
 

@@ -51,7 +51,17 @@ def test_the_temperature_is_the_one_that_the_labels_were_drawn_with(temperature)
 
 
 def test_a_few_rows_that_are_all_right_do_not_make_it_certain():
-    assert 0.4 < best_temperature(sample("classes", np.tile([2.0, 0], (10, 1)), np.zeros(10, int))) < 1
+    temperature = best_temperature(sample("classes", np.tile([7.0, 0], (48, 1)), np.zeros(48, int)))
+    assert special.expit(7 / temperature) == pytest.approx(49 / 50, abs=0.015)
+
+
+def test_an_added_class_does_not_claim_rows_that_are_like_none():
+    classes = np.repeat(np.arange(4), 16)
+    rows = sample("classes", np.eye(8, dtype="float32")[classes], classes)
+    stored = np.eye(8, 4) * [9, 9, 9, 0]
+    kernel, bias = fit_linear(rows, 4, rows.values @ stored, np.arange(4) == 3)
+    answers = special.softmax(np.eye(8) @ (stored + kernel) + bias, 1)
+    assert answers[:4].argmax(1).tolist() == [0, 1, 2, 3] and answers[7, 3] < 0.3
 
 
 def test_a_rare_label_gets_a_lower_threshold_and_a_better_f1():
