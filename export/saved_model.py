@@ -9,7 +9,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
 from bert_tf import storage
-from bert_tf.errors import InputError
+from bert_tf.errors import InputError, log
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
 from bert_tf.runtime.saved_model import fuse_kernels, open_saved_model
 from bert_tf.schema import formats
@@ -39,6 +39,8 @@ def write_saved_model(
 ) -> None:
     settings = model.settings() | {"precision": precision} | ({"fused": True} if fused else {})
     entry_points = signatures(model, with_examples=True) | {SETTINGS_SIGNATURE: settings_signature(settings)}
+    if precision == "int8" and not cpu_has(INT8_FEATURES):
+        log.warning("Without VNNI, this CPU takes minutes to check an int8 SavedModel. TFLite's int8 is fast on it.")
     arithmetic = []
     for member in model.members():
         arithmetic.append(LayerPrecision(member.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32))
