@@ -84,6 +84,9 @@ class Classification(LabelTask, TextTask):
         metrics |= {"answered": float(1 - is_unsure.mean())} if self.threshold else {}
         return Report(metrics, mistakes, classes, confusion, coverage(scores, is_right))
 
+    def claims(self, answer: Row) -> list[str]:
+        return [answer["label"]]
+
     def label_of(self, answer: Row) -> str:
         return self.labels[int(np.argmax(answer["probabilities"]))]
 

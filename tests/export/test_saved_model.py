@@ -79,7 +79,7 @@ def test_no_string_makes_the_graph_fail(graph, rows):
 
 def test_huge_texts_are_answered_from_their_start(graph):
     huge = ["late parcel " * 5_000_000, "x" * 50_000_000, "好" * 10_000_000, b"\xff" * 10_000_000]
-    found = graph.run("serving_default", {"text": strings([*huge, "late parcel " * 63])})
+    found = graph.run("serving_default", {"text": strings([*huge, "late parcel " * 255])})
     assert found["truncated"].tolist() == [True] * 4 + [False]
     np.testing.assert_allclose(found["probabilities"][0], found["probabilities"][-1], atol=1e-5)
 

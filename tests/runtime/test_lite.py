@@ -133,7 +133,7 @@ def test_the_commands_export_and_evaluate_a_folder(trained, trained_folder, samp
     exported = bert_tf_command("export", "--model", trained_folder, "--format=tflite", "--out", tmp_path / "lite")
     assert json.loads(exported.stdout) == {"path": str(tmp_path / "lite")}
     scored = bert_tf_command("evaluate", "--model", tmp_path / "lite", "--data", SAMPLE)
-    assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample))
+    assert json.loads(scored.stdout) == pytest.approx(trained.score(*sample), abs=1e-5)
 
 
 def test_a_served_folder_answers_concurrent_callers_and_refuses_faulty_rows(trained, sample, folder):

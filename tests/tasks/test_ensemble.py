@@ -79,6 +79,7 @@ def test_added_and_removed_classes_keep_what_the_head_knows(trained, trained_fol
 
 def test_seeds_keep_the_best_run_and_resume_after_the_last_that_ended(command, monkeypatch):
     flags = f"--model {TINY} --train {SAMPLE} --dev {SAMPLE} --max_steps 4 --learning_rate 1e-3 --precision float32"
+    flags += " --nofit_head --nocalibrate"  # A fitted head makes the seeds tie.
     fit, seeds = bert_tf.TextClassifier.fit, []
 
     def interrupted(self, *arguments, **options):

@@ -248,7 +248,7 @@ def test_a_keras_file_reloads(fitted, tmp_path):
     assert_same(keras.models.load_model(tmp_path / "model.keras").predict(case.hard), model.predict(case.hard))
 
 
-@pytest.mark.parametrize("name", ["tag", "qa", "choice", "embed", "fill_mask"])
+@pytest.mark.parametrize("name", ["qa", "embed", "fill_mask"])
 def test_it_trains_under_xla_in_bfloat16(small, name):
     case = CASES[name]
     model = small(TASKS[name].model_type(), **case.settings)

@@ -63,7 +63,7 @@ def test_known_hard_cases_match_tokenizers(name):
     assert_same_tokens(ours(name), reference(name), AWKWARD)
 
 
-@each_vocabulary
+@pytest.mark.parametrize("name", [UNCASED, MULTILINGUAL])  # The cased vocabulary has the second's rules.
 def test_every_code_point_matches_tokenizers(name):
     characters = [chr(point) for point in range(0x110000) if not 0xD800 <= point <= 0xDFFF]
     # Inside a word, a space, a mark, punctuation and a letter all give different tokens.
