@@ -45,7 +45,8 @@ class MultiLabelClassification(LabelTask, TextTask):
         task, keeps_head = super().for_checkpoint(checkpoint, settings)
         if settings.get("threshold") is not None:
             return dataclasses.replace(task, thresholds={}), keeps_head
-        if not keeps_head:
+        is_unsettled = "thresholds" not in checkpoint.settings and task.threshold == cls.threshold
+        if is_unsettled or not keeps_head:
             return dataclasses.replace(task, thresholds=dict.fromkeys(task.labels, task.threshold)), keeps_head
         return task, keeps_head
 

@@ -11,8 +11,8 @@ from bert_tf.errors import counted, log
 from bert_tf.modeling.layers import Dropout
 from bert_tf.schema.labels import LabelledData
 from bert_tf.tokenization.tokenizer import Features
-from bert_tf.training.batching import IGNORED, Data, in_length_groups
-from bert_tf.training.linear import Sample, best_temperature, cross_validated, fit_linear
+from bert_tf.training.batching import IGNORED, Data, in_length_groups, sampled_targets
+from bert_tf.training.linear import Sample, best_temperature, cross_validated, fit_linear, resting_logits
 
 if TYPE_CHECKING:
     from bert_tf.tasks.model import TaskModel
@@ -34,7 +34,7 @@ class HeadFitting:
         self._source = "the dev data"
         self._frozen: Sample | None = None  # The head's inputs before training, if cross-validation is to use them.
         self._trial: tuple[TaskModel, LabelledData, LabelledData] | None = None
-        self._read: Callable[[Features], tf.Tensor] | None = None
+        self._reader = _HeadReader(model, seed)
 
     def spare_rows(self, data: Data) -> Data:
         """Return the data to train on. Where there are plenty of rows and no dev data, a few are kept to calibrate."""
@@ -55,7 +55,7 @@ class HeadFitting:
             with model.strategy.scope():
                 self._trial = (model.trainable_copy(), *whole.split(_TRIAL_SHARE, self._seed))  # type: ignore[assignment]
         if fits:
-            inputs = self._inputs(data)
+            inputs = self._reader.inputs(data)
             if class_weights:
                 factors = np.array([class_weights[target] for target in sorted(class_weights)])
                 inputs = dataclasses.replace(inputs, weights=inputs.weights * factors[inputs.targets])
@@ -66,16 +66,17 @@ class HeadFitting:
         """Fold a temperature into the head, if there are rows to tell it from."""
         if not self._calibrates:
             return False
+        model, seen = self._model, data
         if self._held_out:
-            logits, source = self._logits(self._held_out), self._source
+            logits, source = self._reader.logits(self._held_out), self._source
         elif self._frozen:
             logits = self._from_frozen(self._frozen, data)
             source = f"{counted(len(logits.targets), 'row')} by cross-validation"
         elif self._trial:
-            copy, most, rest = self._trial
+            copy, seen, rest = self._trial
             log.info("A second run, without %d of the rows, finds how sure the model may be.", len(rest.targets))
-            train(copy, most)
-            logits = HeadFitting(copy, self._seed, False, None)._logits(rest)
+            train(copy, seen)
+            logits = _HeadReader(copy, self._seed).logits(rest)
             source = f"those {len(rest.targets)} rows"
         else:
             logits = None
@@ -85,10 +86,11 @@ class HeadFitting:
                 _FEWEST_ROWS,
             )
             return False
-        temperature = best_temperature(logits)
-        for weight in self._model.head.dense.weights:
-            weight.assign(weight.numpy() / temperature)
-        self._model.tune_on(dataclasses.replace(logits, values=logits.values / temperature))
+        resting, dense = resting_logits(logits.distribution, lambda: sampled_targets(seen)), model.head.dense
+        temperature = best_temperature(logits, resting)
+        dense.kernel.assign(dense.kernel.numpy() / temperature)
+        dense.bias.assign((dense.bias.numpy() - resting) / temperature + resting)
+        model.tune_on(dataclasses.replace(logits, values=(logits.values - resting) / temperature + resting))
         log.info("Calibrated the scores on %s: the temperature is %.2f.", source, temperature)
         return True
 
@@ -97,13 +99,22 @@ class HeadFitting:
         outputs = len(self._model.labels)
         before = frozen.through(*fit_linear(frozen, outputs)).spread()
         logits = cross_validated(frozen, outputs)
-        return dataclasses.replace(logits, values=logits.values * (self._logits(data).spread() / (before or np.inf)))
+        after = self._reader.logits(data).spread()
+        return dataclasses.replace(logits, values=logits.values * (after / (before or np.inf)))
 
-    def _logits(self, data: Data) -> Sample:
+
+class _HeadReader:
+    """Runs a model up to its head's dense layer, with one trace for all calls."""
+
+    def __init__(self, model: "TaskModel", seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._read: Callable[[Features], tf.Tensor] | None = None
+
+    def logits(self, data: Data) -> Sample:
         dense = self._model.head.dense
-        return self._inputs(data).through(dense.kernel.numpy(), dense.bias.numpy())
+        return self.inputs(data).through(dense.kernel.numpy(), dense.bias.numpy())
 
-    def _inputs(self, data: Data) -> Sample:
+    def inputs(self, data: Data) -> Sample:
         """What the dense layer is given for each target; of much data, for a sample."""
         model, parts, rows, count = self._model, [], 0, 0
         for features, targets, *given in model.token_batches(data, _READ_ROWS, self._seed):

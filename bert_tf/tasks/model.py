@@ -200,7 +200,7 @@ class TaskModel[TaskType: Task](Trainer):
 
     def fit_head(self, inputs: Sample) -> None:
         """The new outputs become the best for these inputs. Those of a stored head stay as they are."""
-        dense, is_new = self.head.dense, self._new_outputs is None or self._new_outputs.is_new
+        dense, is_new = self.head.dense, self._new_outputs.is_new  # type: ignore[union-attr]
         kept = [weight.numpy() * (not np.all(is_new)) for weight in dense.weights]
         changes = fit_linear(inputs, dense.bias.shape[0], inputs.through(*kept).values, is_new)
         for weight, old, change in zip(dense.weights, kept, changes, strict=True):

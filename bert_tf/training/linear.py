@@ -109,12 +109,20 @@ def cross_validated(inputs: Sample, outputs: int) -> Sample:
     return dataclasses.replace(inputs, values=logits).take(np.bincount(inputs.targets)[inputs.targets] > 1)
 
 
-def best_temperature(logits: Sample) -> float:
-    """The divisor of the logits under which their targets are likeliest (Guo et al. 2017)."""
+def resting_logits(distribution: str, read_targets: Callable[[], np.ndarray]) -> np.ndarray | float:
+    """What a model that knows nothing should say. For one flag among many, that is far below even odds."""
+    if distribution != "flags":
+        return 0.0
+    targets = read_targets()
+    return special.logit((targets.sum(0) + 0.5) / (len(targets) + 1)).astype(np.float32)
+
+
+def best_temperature(logits: Sample, resting: np.ndarray | float = 0.0) -> float:
+    """The divisor of the logits' distance from `resting` under which the targets are likeliest (Guo et al. 2017)."""
     losses, runners_up = _LINKS[logits.distribution].losses, np.argsort(-logits.values)[:, :2][:, -1]
 
     def cost(log_factor: float) -> float:
-        scaled = logits.values.astype(float) * np.exp(log_factor)
+        scaled = (logits.values.astype(float) - resting) * np.exp(log_factor) + resting
         # One more mistake is imagined, as in Platt's scaling: 50 right answers do not show that 999 of 1,000 are.
         doubt = losses(scaled, runners_up)[0].mean() if logits.distribution == "classes" else 0
         return losses(scaled, logits.targets)[0].sum() + doubt + (log_factor / _LOG_FACTOR_DEVIATION) ** 2 / 2

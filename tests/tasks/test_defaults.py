@@ -16,6 +16,7 @@ from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
 
 import bert_tf
+from tests.checkpoints.published import write_peer_model
 from tests.resources import MINILM, SAMPLE, TEXTS, TINY, assert_same, shared, weights_of
 
 QUICK = {"max_steps": 2, "calibrate": False, "verbose": 0}
@@ -151,6 +152,13 @@ def test_each_label_gets_a_threshold_unless_one_is_stated(sample, tmp_path):
         for row in bert_tf.load(tmp_path, **settings).predict_rows(sample[0]):
             scores = zip(model.labels, row["probabilities"], strict=True)
             assert set(row["labels"]) == {label for label, score in scores if score >= lowest[label]}
+
+
+def test_a_published_multi_label_head_gets_thresholds_when_it_is_trained_on(sample, tmp_path):
+    config = {"id2label": dict(enumerate(sorted(set(sample[1])))), "problem_type": "multi_label_classification"}
+    model = bert_tf.load(write_peer_model(tmp_path, "ForSequenceClassification", **config))
+    model.fit(*sample, validation_split=0.4, max_steps=1, seed=0, verbose=0)
+    assert model.task.label_thresholds.max() < 0.5
 
 
 def test_a_threshold_answers_none_of_these_for_the_share_that_evaluate_shows(trained, trained_folder, command):

@@ -3,7 +3,14 @@ import pytest
 from scipy import special
 from sklearn import linear_model, metrics
 
-from bert_tf.training.linear import Sample, best_temperature, best_thresholds, cross_validated, fit_linear
+from bert_tf.training.linear import (
+    Sample,
+    best_temperature,
+    best_thresholds,
+    cross_validated,
+    fit_linear,
+    resting_logits,
+)
 
 
 def unit_rows(count, size=12):
@@ -48,6 +55,15 @@ def test_the_temperature_is_the_one_that_the_labels_were_drawn_with(temperature)
     for distribution, targets in (("classes", classes), ("flags", flags)):
         found = best_temperature(sample(distribution, logits * temperature, targets))
         assert found == pytest.approx(temperature, rel=0.05)
+
+
+def test_logits_that_say_nothing_of_rare_flags_are_drawn_to_the_flags_frequencies():
+    chance = np.random.default_rng(0)
+    flags = chance.random((300, 20)) < 0.05
+    resting = resting_logits("flags", lambda: flags)
+    logits = resting + chance.normal(0, 1.5, flags.shape)
+    tempered = (logits - resting) / best_temperature(sample("flags", logits, flags), resting) + resting
+    assert special.expit(logits).max() > 0.8 and special.expit(tempered).max() < 0.2
 
 
 def test_a_few_rows_that_are_all_right_do_not_make_it_certain():
