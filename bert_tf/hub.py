@@ -1,5 +1,6 @@
 """Finds a model's files: in a local folder, under a URL, or on the Hugging Face Hub."""
 
+import contextlib
 import difflib
 from pathlib import Path
 
@@ -12,7 +13,15 @@ from bert_tf.errors import InputError, log
 CARD = "README.md"
 DESCRIPTIONS = [
     *("config.json", "bert_config.json", "bert_tf.json", "adapter_config.json"),
-    *("vocab.txt", "tokenizer*.json", "added_tokens.json", "special_tokens_map.json"),
+    *(
+        "vocab.txt",
+        "vocab.json",
+        "merges.txt",
+        "spm.model",
+        "tokenizer*.json",
+        "added_tokens.json",
+        "special_tokens_map.json",
+    ),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *("*_Pooling/config.json", "*_Normalize/config.json", "3_Dense/config.json"),
 ]
@@ -23,15 +32,20 @@ WEIGHTS = [
     "adapter_model.safetensors",
     "3_Dense/model.safetensors",
 ]
+PYTORCH_WEIGHTS = "pytorch_model.bin"
+_PYTORCH_FILES = [PYTORCH_WEIGHTS, f"{PYTORCH_WEIGHTS}.index.json", "pytorch_model-*-of-*.bin"]
+_CONVERTER, _CONVERSION_TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
 _TF1_WEIGHTS = "*.ckpt*"  # Not from the Hub, where they only repeat the safetensors.
 _GIVE_TOKEN = 'give an access token with "hf auth login" or in HF_TOKEN'
 
 
 def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
     """Return the local folder of a model. A string that names no path is a Hub name, or `name@revision`."""
-    patterns = [*DESCRIPTIONS, CARD, *(WEIGHTS if weights else [])]
+    patterns = [*DESCRIPTIONS, CARD]
     if storage.is_remote(name_or_folder):
-        return storage.local_folder(name_or_folder, [*patterns, _TF1_WEIGHTS] if weights else patterns)
+        return storage.local_folder(
+            name_or_folder, [*patterns, *WEIGHTS, *_PYTORCH_FILES, _TF1_WEIGHTS] if weights else patterns
+        )
     path = Path(name_or_folder).expanduser()
     if path.is_dir():
         return path
@@ -39,7 +53,8 @@ def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
         raise InputError(f"{name_or_folder} is a file; give the folder that holds the model")
     if isinstance(name_or_folder, Path) or _is_mistyped_folder(name_or_folder):
         raise InputError(_no_such_folder(name_or_folder))
-    return _download(name_or_folder, patterns)
+    described = _download(name_or_folder, patterns)
+    return locate_weights(name_or_folder, described) if weights else described
 
 
 def locate_weights(name_or_folder: str | Path, described: Path) -> Path:
@@ -48,7 +63,29 @@ def locate_weights(name_or_folder: str | Path, described: Path) -> Path:
         return locate(name_or_folder)
     if Path(name_or_folder).expanduser() == described:
         return described
-    return _download(f"{split_revision(str(name_or_folder))[0]}@{described.name}", WEIGHTS)
+    name, commit = split_revision(str(name_or_folder))[0], described.name
+    folder = _download(f"{name}@{commit}", WEIGHTS)
+    if any(folder.glob("*model*.safetensors")) or (folder / PYTORCH_WEIGHTS).is_file():
+        return folder
+    if converted := _conversion(name, commit):
+        return _download(f"{name}@{converted}", [*DESCRIPTIONS, *WEIGHTS])
+    return _download(f"{name}@{commit}", _PYTORCH_FILES)
+
+
+def _conversion(name: str, commit: str) -> str | None:
+    """The commit in which the Hub's own bot proposes safetensors for this one. Anybody else may propose anything."""
+    noted = Path(huggingface_hub.cached_assets_path("bert-tf", name)) / commit  # For when the Hub is out of reach.
+    if noted.is_file():
+        return noted.read_text()
+    with contextlib.suppress(OSError):
+        for found in huggingface_hub.get_repo_discussions(name, author=_CONVERTER, discussion_type="pull_request"):
+            if (found.author, found.title) == (_CONVERTER, _CONVERSION_TITLE):
+                newest, *earlier = huggingface_hub.list_repo_commits(name, revision=found.git_reference)
+                if earlier and earlier[0].commit_id == commit:
+                    with storage.writing(noted) as aside:
+                        Path(aside).write_text(newest.commit_id)
+                    return newest.commit_id
+    return None
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -97,7 +134,7 @@ def _download(pinned: str, patterns: list[str]) -> Path:
     except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
         reason = str(error).strip().splitlines()[0]
         # Offline, a cache that another program filled may lack files that it had no use for, such as the card.
-        if isinstance(error, hub_errors.IncompleteSnapshotError) and patterns is not WEIGHTS:
+        if isinstance(error, hub_errors.IncompleteSnapshotError) and CARD in patterns:
             log.warning("%s is read without the files that are not cached. %s", name, reason)
             return Path(error.snapshot_path)
         raise InputError(f"{name} is not a folder, and the Hugging Face Hub did not send it ({reason})") from error

@@ -1,8 +1,10 @@
 """Every use of TensorFlow's and Keras's private parts, each with its reason. Check them when either is upgraded."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 
 import keras
 import tensorflow as tf
@@ -145,3 +147,21 @@ def saved_model_loader(folder: Path) -> SavedModelLoader:
 def session_callable(session: tf.compat.v1.Session, feeds: list[str], fetches: list[str]) -> Callable[..., list]:
     """`Session.run` parses its arguments on every call, and checks shapes that TF Serving does not check."""
     return session._make_callable_from_options(config_pb2.CallableOptions(feed=feeds, fetch=fetches))
+
+
+def sentencepiece_model(model: bytes, name: str) -> tf.Tensor:
+    """The public tokenizer gives its model no name, and so loses it whenever a random seed is set."""
+    return _sentencepiece_ops().sentencepiece_op(model=model, shared_name=name)
+
+
+def sentencepiece_pieces(model: tf.Tensor, strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The likeliest pieces' numbers, their row splits, and their starts and ends in bytes."""
+    plain = {"nbest_size": 0, "alpha": 1.0, "add_bos": False, "add_eos": False, "reverse": False}
+    numbers, splits, start, end = _sentencepiece_ops().sentencepiece_tokenize_with_offsets_op(
+        model, strings, **plain, Tsplits=tf.int32
+    )
+    return numbers, splits, tf.cast(start, tf.int32), tf.cast(end, tf.int32)
+
+
+def _sentencepiece_ops() -> ModuleType:
+    return importlib.import_module("tensorflow_text.python.ops.sentencepiece_tokenizer").gen_sentencepiece_tokenizer

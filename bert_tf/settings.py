@@ -46,7 +46,8 @@ def fill_settings[Kind: "DataclassInstance"](kind: type[Kind], values: Mapping[s
     for key, value in values.items():
         if key not in types:
             raise InputError(f'{source}: unknown setting "{key}"; the settings are: {", ".join(types)}')
-        allowed = typing.get_args(types[key]) or (types[key],)
+        is_tuple = typing.get_origin(types[key]) is tuple
+        allowed = (list, tuple) if is_tuple else typing.get_args(types[key]) or (types[key],)
         if type(value) not in allowed and not (type(value) is int and float in allowed):
             raise InputError(f"{source}: {key} must be of type {typing.cast(type, allowed[0]).__name__}, not {value!r}")
     try:
@@ -60,9 +61,14 @@ def stable_values(settings: "DataclassInstance", first_fields: Sequence[str]) ->
 
     `first_fields` are those that the dataclass had when digests were first stored. Later ones count once they are set.
     """
-    later = [field for field in dataclasses.fields(settings) if field.name not in first_fields]
-    changed = {field.name: value for field in later if (value := getattr(settings, field.name)) != field.default}
-    return [*(getattr(settings, name) for name in first_fields), *sorted(changed.items())]
+    values = stated_values(settings, first_fields)
+    return [*(values.pop(name) for name in first_fields), *sorted(values.items())]
+
+
+def stated_values(settings: "DataclassInstance", always: Sequence[str]) -> Settings:
+    """Those fields, and any others that are not at their defaults."""
+    values = {field: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {field.name: value for field, value in values.items() if field.name in always or value != field.default}
 
 
 def setting[Value](default: Value, help: str, highest: int | None = None) -> Value:

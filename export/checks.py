@@ -18,7 +18,7 @@ from .signatures import Signature
 
 TOLERANCE = 1e-4
 # Beside core TensorFlow's, the ops that we rely on every TF Serving since 2.14 to have.
-STOCK_TEXT_OPS = {"FastWordpieceTokenizeWithOffsets"}
+STOCK_TEXT_OPS = {"FastWordpieceTokenizeWithOffsets", "SentencepieceOp", "SentencepieceTokenizeWithOffsetsOp"}
 
 MAX_ROWS = 2000
 

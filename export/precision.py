@@ -15,7 +15,8 @@ import tensorflow as tf
 from bert_tf import internals
 from bert_tf.internals import Calls, sublayers, swapped
 from bert_tf.modeling.attention import SelfAttention
-from bert_tf.modeling.encoder import Encoder, FeedForward, TransformerBlock
+from bert_tf.modeling.blocks import FeedForward, TransformerBlock
+from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normalize, set_policy
 from bert_tf.runtime.saved_model import DENSE, DENSE_GELU, INT8_OP, LAYER_NORM
 from bert_tf.schema.inputs import Columns
@@ -33,7 +34,9 @@ class LayerPrecision:
 
     def __init__(self, encoder: Encoder, dtype: tf.DType = tf.float32) -> None:
         self._encoder, self._dtype = encoder, dtype
-        norms = [layer for layer in sublayers(encoder) if isinstance(layer, LayerNorm)]
+        norms = [
+            layer for layer in sublayers(encoder) if isinstance(layer, LayerNorm) and layer is not encoder.pooler_norm
+        ]
         self.norms: Calls = {layer: self._norm(layer) for layer in norms}
         self.dense: Calls = {layer: self._dense(layer) for layer in encoder.dense_layers()}
         self.quantized: Calls = {}  # These take the place of their float32 calls.
@@ -52,8 +55,8 @@ class LayerPrecision:
             return {name: tf.cast(values, tf.float32) for name, values in outputs.items()}
 
         with computing_in(encoder, f"mixed_{self._dtype.name}"), swapped(self.norms | self.dense | {encoder: encode}):
-            if encoder.pooler is not None:
-                set_policy(encoder.pooler, "float32")
+            for layer in encoder.pooler_layers():
+                set_policy(layer, "float32")
             yield
 
     def _weights(self, *weights: keras.Variable) -> list[keras.Variable | tf.Variable]:
@@ -102,7 +105,7 @@ def _marked_norm(epsilon: float) -> Callable[..., tf.Tensor]:
 def int8_layers(model: TaskModel, columns: Columns) -> Calls:
     """The calls of those dense layers that can be in 8 bits, calibrated on these inputs. The rest stay in float."""
     encoder = model.encoder
-    # Other kinds of attention and feed-forward part stay in float.
+    # Only BERT's kind of block passes levels from one layer to the next.
     blocks = [
         block
         for block in encoder.blocks
@@ -110,11 +113,12 @@ def int8_layers(model: TaskModel, columns: Columns) -> Calls:
     ]
     seen = observe(model, [layer for layer in encoder.dense_layers() if layer.name != "value"], columns)
     tokens = max(each.tokens for each in seen.values())
-    calls: Calls = {}
+    others = [layer for block in encoder.blocks if block not in blocks for layer in block.in_order() if layer in seen]
+    calls: Calls = {layer: _dense(layer, grid) for layer in others if (grid := channel_grid([layer], seen[layer]))}
     for block in blocks:
         # The layers of a group read one input. Where a last block computes only [CLS], that part costs little.
         groups = [[block.key, block.value]]
-        if seen[block.query].tokens == tokens:
+        if 2 * seen[block.query].tokens > tokens:
             groups = [[block.key, block.value, block.query], [block.attention_output], [block.expand]]
         grids = {layer: grid for group in groups if (grid := channel_grid(group, seen[group[0]])) for layer in group}
         if block.expand in grids:

@@ -17,6 +17,7 @@ from bert_tf.schema.formats import WARMUP_FILE
 from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE
 from bert_tf.tasks.model import TaskModel, input_specs, trace
+from bert_tf.tokenization.tokenizer import Tokenizer
 
 from .checks import AccuracyCheck, verify_export
 from .precision import LayerPrecision, int8_layers
@@ -46,7 +47,7 @@ def write_saved_model(
         arithmetic.append(LayerPrecision(member.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32))
         if precision == "int8" and data:
             arithmetic[-1].quantized = int8_layers(member, data.inputs)
-    _save(folder, entry_points, arithmetic)
+    _save(folder, entry_points, arithmetic, model.tokenizer)
     if fused:
         _fuse(folder)
     (folder / WARMUP_FILE).parent.mkdir()
@@ -60,7 +61,9 @@ def write_saved_model(
     formats.SAVED_MODEL.write(folder, settings)
 
 
-def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: list[LayerPrecision]) -> None:
+def _save(
+    folder: Path, entry_points: dict[str, Signature], arithmetic: list[LayerPrecision], tokenizer: Tokenizer
+) -> None:
     functions = {}
     for name, (function, samples) in entry_points.items():
         with contextlib.ExitStack() as stack:
@@ -69,6 +72,7 @@ def _save(folder: Path, entry_points: dict[str, Signature], arithmetic: list[Lay
             functions[name] = trace(function, input_specs(samples[0]))
     # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
     root = tf.Module()
+    root.resources = list(tokenizer.splitter.resources)
     root.weights = list({each.ref(): each for function in functions.values() for each in function.variables}.values())
     tf.saved_model.save(root, str(folder), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
 

@@ -14,7 +14,7 @@ from bert_tf import storage
 from bert_tf.errors import InputError, listing
 from bert_tf.internals import sublayers, swapped
 from bert_tf.modeling.encoder import Encoder
-from bert_tf.modeling.layers import ACTIVATIONS, Dense
+from bert_tf.modeling.layers import ACTIVATIONS, Activation, Dense
 from bert_tf.runtime.lite import LiteModel
 from bert_tf.schema import formats
 from bert_tf.schema.formats import MODEL_FILE
@@ -27,6 +27,8 @@ from bert_tf.training.batching import without_length_groups
 
 from .checks import AccuracyCheck, compare_with_keras
 from .signatures import signatures
+
+_QUERY_BLOCK = 512
 
 
 @contextlib.contextmanager
@@ -71,16 +73,26 @@ def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> 
 
 @contextlib.contextmanager
 def _for_litert(model: TaskModel) -> Iterator[None]:
-    """The static layout, and dense layers in the form that the converter makes builtin ops of."""
+    """The static layout, no loop, and dense layers in the form that the converter makes builtin ops of."""
 
     def encode(encoder: Encoder, inputs: Features, **options: Any) -> Features:
-        return type(encoder).call(encoder, inputs | {"example_ids": inputs["padding_mask"]}, **options)
+        inputs, blocks = inputs | {"example_ids": inputs["padding_mask"]}, -(-model.max_length // _QUERY_BLOCK)
+        return type(encoder).call(encoder, inputs, **options | {"query_blocks": blocks})
 
-    def plain(layer: Dense) -> Callable[[tf.Tensor], tf.Tensor]:
+    def plain(layer: Dense | Activation) -> Callable[[tf.Tensor], tf.Tensor]:
         activation = tf.nn.gelu if layer.activation == "gelu" else ACTIVATIONS[layer.activation]
+        if isinstance(layer, Activation):
+            return activation
+        if not layer.has_bias:
+            return lambda values: activation(tf.matmul(values, layer.kernel))
         return lambda values: activation(tf.nn.bias_add(tf.matmul(values, layer.kernel), layer.bias))
 
-    dense = {layer: plain(layer) for each in model.members() for layer in sublayers(each) if isinstance(layer, Dense)}
+    dense = {
+        layer: plain(layer)
+        for each in model.members()
+        for layer in sublayers(each)
+        if isinstance(layer, Dense | Activation)
+    }
     encoders = {each.encoder: functools.partial(encode, each.encoder) for each in model.members()}
     with without_length_groups(), swapped({**encoders, **dense}):
         yield

@@ -1,8 +1,9 @@
 """Moves weights between a model and its folder: `BertEncoder`, the names of its weights, restoring and saving."""
 
-import dataclasses
 import filecmp
 import functools
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +13,8 @@ import safetensors.numpy
 import tensorflow as tf
 
 from bert_tf import storage
-from bert_tf.checkpoints.architectures import ENCODER_STACK, FAMILIES, POOLER, family_of
+from bert_tf.checkpoints.architectures import ENCODER_STACK, POOLER
+from bert_tf.checkpoints.families import BLOCK_LAYERS, FAMILIES, family_of
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, base_fingerprint, open_tensors
 from bert_tf.errors import InputError, listing, log
@@ -25,18 +27,6 @@ from bert_tf.schema import formats
 from bert_tf.settings import Settings, write_json
 from bert_tf.tokenization.tokenizer import Tokenizer
 from bert_tf.tokenization.vocabulary import write_vocabulary
-
-# Attribute of a block, and its name in a model folder.
-_BLOCK_LAYERS = {
-    "query": "attention.self.query",
-    "key": "attention.self.key",
-    "value": "attention.self.value",
-    "attention_output": "attention.output.dense",
-    "attention_norm": "attention.output.LayerNorm",
-    "expand": "intermediate.dense",
-    "contract": "output.dense",
-    "output_norm": "output.LayerNorm",
-}
 
 _WEIGHTS_FILE = "model.safetensors"
 
@@ -96,10 +86,15 @@ class BertEncoder(Encoder):
         encoder = cls(checkpoint.config, stored_pooler if pooler is None else pooler, False, **layer_arguments)
         weights = encoder_weights(encoder)
         if pooler and not stored_pooler:
-            log.warning("%s has no pooler, so a new one starts from random weights.", checkpoint.name)
-            weights = {name: weight for name, weight in weights.items() if not name.startswith(POOLER)}
+            if checkpoint.family.pretrains_pooler:
+                log.warning("%s has no pooler, so a new one starts from random weights.", checkpoint.name)
+            weights = {name: weight for name, weight in weights.items() if name not in pooler_weights(encoder)}
         # Tensors named `*_ids` are index buffers that old transformers releases saved.
-        stored = [name for name in checkpoint.tensors if name.startswith(ENCODER_STACK)]
+        stored = [
+            name
+            for name in checkpoint.tensors
+            if name.startswith(ENCODER_STACK) and not name.startswith(checkpoint.family.unused)
+        ]
         if unused := [name for name in stored if name not in weights and not name.endswith("_ids")]:
             raise InputError(
                 f"{checkpoint.name} has tensors that its config has no place for: {listing(sorted(unused), 4)}"
@@ -111,7 +106,7 @@ class BertEncoder(Encoder):
         return encoder
 
     def get_config(self) -> Settings:
-        own = {"config": dataclasses.asdict(self.config), "pooler": self.pooler is not None}
+        own = {"config": self.config.stated(), "pooler": self.pooler is not None}
         return {**super().get_config(), **own, "lora_rank": self.lora_rank}
 
     @classmethod
@@ -150,28 +145,45 @@ def as_stored(weight: keras.Variable) -> np.ndarray:
 
 
 def block_layers(encoder: Encoder) -> dict[str, keras.Layer]:
-    """A layer that BERT lacks goes by its own name."""
     return {
-        f"encoder.layer.{index}.{_BLOCK_LAYERS.get(layer.name, layer.name)}": layer
+        f"encoder.layer.{index}.{BLOCK_LAYERS.get(layer.name, layer.name)}": layer
         for index, block in enumerate(encoder.blocks)
         for layer in block.in_order()
     }
 
 
+def stack_layers(encoder: Encoder) -> dict[str, keras.Layer | None]:
+    """All between the embeddings and the pooler."""
+    others = (*encoder.input_layers(), *filter(None, [encoder.final_norm]))
+    return {f"encoder.{layer.name}": layer for layer in others} | block_layers(encoder)
+
+
+def weights_of(layers: Mapping[str, keras.Layer | None]) -> Weights:
+    return {key: weight for name, layer in layers.items() for key, weight in layer_weights(name, layer).items()}
+
+
+def pooler_weights(encoder: Encoder) -> Weights:
+    return weights_of({POOLER: encoder.pooler, "pooler.norm": encoder.pooler_norm})
+
+
 def encoder_weights(encoder: Encoder) -> Weights:
-    layers = {
+    embeddings = {
         "embeddings.word_embeddings": encoder.embeddings.token,
         "embeddings.position_embeddings": encoder.embeddings.position,
         "embeddings.token_type_embeddings": encoder.embeddings.segment,
         "embeddings.LayerNorm": encoder.embeddings.norm,
-        POOLER: encoder.pooler,
-        **block_layers(encoder),
     }
-    return {key: weight for name, layer in layers.items() for key, weight in layer_weights(name, layer).items()}
+    return weights_of(embeddings) | pooler_weights(encoder) | weights_of(stack_layers(encoder))
 
 
-def stored_tensors(weights: Weights, config: BertConfig) -> dict[str, np.ndarray]:
-    return {family_of(config).stored_name(name): as_stored(weight) for name, weight in weights.items()}
+def as_arrays(weights: Weights) -> dict[str, np.ndarray]:
+    return {name: as_stored(weight) for name, weight in weights.items()}
+
+
+def stored_tensors(tensors: dict[str, np.ndarray], config: BertConfig, head: str) -> dict[str, np.ndarray]:
+    """Under the names, and in the shapes, that transformers' class with that head has."""
+    family = family_of(config).for_head(head)
+    return {family.stored_name(name): tensor for name, tensor in family.write_tensors(tensors, config).items()}
 
 
 def write_folder(
@@ -185,8 +197,8 @@ def write_folder(
 
     `descriptions` are further files by name: `config.json`, other JSON, or the tensors of a `.safetensors` file.
     """
-    config = {**descriptions["config.json"], "pad_token_id": tokenizer.template.pad}
-    tokenizer_class = f"{FAMILIES[config['model_type']].class_prefix}Tokenizer"
+    config = {"pad_token_id": tokenizer.template.pad, **descriptions["config.json"]}
+    tokenizer_class = FAMILIES[config["model_type"]].tokenizer_class
     is_adapter = ADAPTER_CONFIG in descriptions
     with storage.replaced(folder, "config.json", formats.model_files_in(folder)) as staged:
         for name, values in {**descriptions, "config.json": config}.items():
@@ -228,7 +240,9 @@ def describe_adapter(
         raise InputError("the model has no adapter; train it with lora_rank, or use save_pretrained")
     family = family_of(encoder.config)
     held = {name: functools.partial(as_stored, weight) for name, weight in encoder_weights(encoder).items()}
-    if base is None or (fingerprint := base_fingerprint(held)) != base_fingerprint(open_tensors(locate(base), family)):
+    if base is None or (fingerprint := base_fingerprint(held, family)) != base_fingerprint(
+        open_tensors(locate(base)), family
+    ):
         raise InputError("the weights under the adapter are not those of a stored model; use save_pretrained")
 
     tensors, targets = dict(head), set()
@@ -237,7 +251,7 @@ def describe_adapter(
             name = family.stored_name(f"{name}.weight").removesuffix(".weight")
             tensors[f"{name}.lora_A.weight"] = np.ascontiguousarray(layer.adapter.down.numpy().T)
             tensors[f"{name}.lora_B.weight"] = np.ascontiguousarray(layer.adapter.up.numpy().T)
-            targets.add(name.split(".", 4)[-1])
+            targets.add(re.split(r"\.\d+\.", name)[-1])
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": base,

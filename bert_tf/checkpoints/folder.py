@@ -1,14 +1,17 @@
 """Opens a model folder, and says what it holds. Nothing here imports TensorFlow."""
 
+import dataclasses
 import functools
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import yaml
 
-from bert_tf.checkpoints.architectures import architecture, family_of, parse_config
+from bert_tf.checkpoints.architectures import Tensors, architecture
+from bert_tf.checkpoints.families import described_family
 from bert_tf.checkpoints.sentence_transformers import (
     HEAD_WEIGHTS,
     has_dense_head,
@@ -19,7 +22,6 @@ from bert_tf.checkpoints.sentence_transformers import (
 from bert_tf.checkpoints.tensors import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    Tensors,
     check_adapter_config,
     check_adapter_tensors,
     is_adapter,
@@ -35,10 +37,18 @@ from bert_tf.schema import TASKS, formats, task_row
 from bert_tf.schema.formats import STAMP
 from bert_tf.schema.labels import placeholder_labels
 from bert_tf.settings import Settings, read_json
-from bert_tf.tokenization.vocabulary import MODULES_FILE, TokenizerFiles, read_vocabulary, stated_length
+from bert_tf.tokenization.tokenizer_files import TokenizerFiles
+from bert_tf.tokenization.vocabulary import MODULES_FILE, stated_length, vocabulary_of, with_new_tokens
 
 _TOKEN_TABLE, _SEGMENT_TABLE = "embeddings.word_embeddings.weight", "embeddings.token_type_embeddings.weight"
-_OUTPUT_TABLES = ("cls.predictions.decoder.weight", "vocab_projector.weight")
+_OUTPUT_TABLES = (
+    "cls.predictions.decoder.weight",
+    "vocab_projector.weight",
+    "lm_head.decoder.weight",
+    "predictions.decoder.weight",
+    "generator_lm_head.weight",
+    "decoder.weight",
+)
 
 _SQUAD_2 = re.compile(r"squad[ _-]?v?\.?2(?!\d)", re.IGNORECASE)
 
@@ -49,7 +59,10 @@ class Checkpoint:
     Opening it reads and checks the small files. The weights are downloaded when `tensors` is first used.
     """
 
-    def __init__(self, name_or_folder: str | Path, with_tokenizer: bool = True) -> None:
+    def __init__(
+        self, name_or_folder: str | Path, with_tokenizer: bool = True, added_tokens: Sequence[str] = ()
+    ) -> None:
+        """`added_tokens` join its vocabulary, and get rows in its tensors."""
         self.name = str(name_or_folder)
         self.folder = locate(name_or_folder, weights=False)
         self._is_adapter = (self.folder / ADAPTER_CONFIG).is_file()
@@ -73,12 +86,22 @@ class Checkpoint:
                 )
             )
         self.description = read_json(files[0])
-        self.config = parse_config(self.description, files[0])
+        self.family = described_family(self.description, files[0])
+        self.config = self.family.parse_config(self.description, files[0])
         self.settings = _current_settings(stored, self.folder, self.description)
-        self._gives_segments = True
+        self._new_tokens: dict[int, list[int]] = {}  # For each, the pieces that it had.
+        self.marks_segments = self._reads_segments = True
         if with_tokenizer:
-            read_vocabulary(self.folder, self.config.vocab_size)
-            self._gives_segments = TokenizerFiles(self.folder).gives_segments
+            tokenizer = TokenizerFiles(self.folder)
+            self.vocabulary = vocabulary_of(tokenizer, self.config.vocab_size)
+            # BERT's own tokenizer always gives segments, where a pipeline gives only those that the model has seen.
+            self.marks_segments = tokenizer.gives_segments or not self.vocabulary[1].pipeline
+            self._reads_segments = tokenizer.gives_segments or not self.marks_segments
+        if len(added_tokens):
+            self.vocabulary, self._new_tokens = with_new_tokens(self.vocabulary, added_tokens)
+            self.config = dataclasses.replace(
+                self.config, vocab_size=max(self.config.vocab_size, len(self.vocabulary[0]))
+            )
 
     @functools.cached_property
     def tensors(self) -> Tensors:
@@ -86,14 +109,25 @@ class Checkpoint:
         if self._is_adapter:
             if not is_adapter(folder):
                 raise InputError(f"{self.name} has {ADAPTER_CONFIG}, so its only weights must be an adapter's")
-            check_adapter_tensors(folder / ADAPTER_CONFIG, open_safetensors(folder / ADAPTER_WEIGHTS, str))
-        tensors = (open_adapted if self._is_adapter else open_tensors)(folder, family_of(self.config))
+            check_adapter_tensors(folder / ADAPTER_CONFIG, open_safetensors(folder / ADAPTER_WEIGHTS))
+        tensors = open_adapted(folder, self.family) if self._is_adapter else open_tensors(folder)
         if self.head_pooling == "mean":
             tensors |= open_safetensors(folder / HEAD_WEIGHTS, lambda name: name.replace("linear.", "classifier."))
-        if not self._gives_segments and (segments := tensors.get(_SEGMENT_TABLE)):
+        if not self._reads_segments and (segments := tensors.get(_SEGMENT_TABLE)):
             # The model has only ever been given segment 0, so that is what a second text gets here too.
             tensors[_SEGMENT_TABLE] = lambda: segments()[[0] * len(segments())]
-        return tensors
+        by_token = (
+            tensors.keys() & {_TOKEN_TABLE, *_OUTPUT_TABLES, f"{MASKED_TOKEN_HEAD}.bias"} if self._new_tokens else ()
+        )
+        return tensors | {name: functools.partial(self._with_new_rows, tensors[name]) for name in by_token}
+
+    def _with_new_rows(self, read: Callable[[], np.ndarray]) -> np.ndarray:
+        """A new token starts as the mean of the pieces that it had."""
+        old = read().astype(np.float32)
+        rows = np.concatenate([old, np.zeros((self.config.vocab_size - len(old), *old.shape[1:]), np.float32)])
+        for token, pieces in self._new_tokens.items():
+            rows[token] = old[pieces].mean(0)
+        return rows
 
     @property
     def max_length(self) -> int:
@@ -201,7 +235,7 @@ def _described_task(folder: Path, description: Settings) -> str | None:
     """Nothing where only the tensors or `bert_tf.json` can tell."""
     if _has_mean_head(folder, description):
         return None
-    name = architecture(description)
+    name = described_family(description, folder).head_of(description)
     if name.endswith("ForSequenceClassification"):
         count = len(_described_labels(folder, description)) or description.get("num_labels", 2)
         return _sequence_task(folder, description, count)

@@ -124,7 +124,7 @@ def kept_embedder(folder: Path, config: BertConfig) -> dict[str, object]:
     """The files that keep the model in `folder` the embedder that it is after more pretraining, if it is one."""
     if not (settings := read_embedder(folder)):
         return {}
-    length = min(stated_length(folder) or config.usable_positions, config.max_position_embeddings)
+    length = min(stated_length(folder) or config.usable_positions, config.position_count)
     return describe_embedder(settings | {"max_length": length}, config.hidden_size)
 
 

@@ -1,24 +1,25 @@
-"""Opens weight files: safetensors, Google's TF1 checkpoints, and a LoRA adapter in PEFT's layout, merged into its base.
+"""Opens weight files: safetensors, PyTorch's, Google's TF1 checkpoints, and a LoRA adapter, merged into its base.
 
 Tensors are read one at a time, under our names, with kernels as `[outputs, inputs]`.
 """
 
 import functools
 import hashlib
+import importlib
 import re
+import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 import safetensors
 
-from bert_tf.checkpoints.architectures import BERT, ENCODER_STACK, Family
+from bert_tf.checkpoints.architectures import ENCODER_STACK, Family, Tensors
+from bert_tf.checkpoints.families import BERT, described_family
 from bert_tf.errors import InputError
-from bert_tf.hub import locate
+from bert_tf.hub import PYTORCH_WEIGHTS, locate
 from bert_tf.schema import formats
 from bert_tf.settings import read_json, refuse_other_values
-
-Tensors = dict[str, Callable[[], np.ndarray]]
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -32,23 +33,47 @@ _ADAPTER_KEYS = {
 _ADAPTER_FIXED = {"peft_type": "LORA", "bias": "none", "init_lora_weights": True}
 
 
-def open_tensors(folder: Path, family: Family) -> Tensors:
-    if (folder / "model.safetensors").is_file():
-        return open_safetensors(folder / "model.safetensors", family.own_name)
-    if shards := set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values()):
-        return {
-            name: read for shard in shards for name, read in open_safetensors(folder / shard, family.own_name).items()
-        }
-    if indexes := list(folder.glob("*.ckpt*.index")):
-        newest = max(indexes, key=lambda index: [int(step) for step in re.findall(r"ckpt-(\d+)", index.name)])
-        return _open_google(newest.with_suffix(""))
-    raise InputError(
-        f"{folder} has neither model.safetensors nor a TF1 checkpoint. Pickles such as pytorch_model.bin are never"
-        " read: load one in transformers and call save_pretrained() to convert it"
-    )
+def open_tensors(folder: Path) -> Tensors:
+    described = read_json(file := folder / "config.json")
+    for name, open_file in (("model.safetensors", open_safetensors), (PYTORCH_WEIGHTS, _open_pytorch)):
+        shards = (
+            [name]
+            if (folder / name).is_file()
+            else read_json(folder / f"{name}.index.json").get("weight_map", {}).values()
+        )
+        if shards:
+            stored = {key: read for shard in set(shards) for key, read in open_file(folder / shard).items()}
+            return described_family(described, file).own_tensors(stored, described)
+        if indexes := list(folder.glob("*.ckpt*.index")):
+            newest = max(indexes, key=lambda index: [int(step) for step in re.findall(r"ckpt-(\d+)", index.name)])
+            return _open_google(newest.with_suffix(""))
+    raise InputError(f"{folder} has neither model.safetensors, {PYTORCH_WEIGHTS} nor a TF1 checkpoint")
 
 
-def open_safetensors(path: Path, rename: Callable[[str], str]) -> Tensors:
+def _open_pytorch(path: Path) -> Tensors:
+    """It is a pickle, which could run any code. PyTorch's `weights_only` loader builds tensors, and nothing else."""
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError as error:
+        remedy = 'in the folder of bert-tf, run pip install ".[torch]"'
+        raise InputError(f"{path} can be read only with PyTorch; {remedy}") from error
+    if torch.__version__ < "2.6":  # That loader had a hole until then.
+        raise InputError(f"{path} can be read safely only by PyTorch 2.6 or later, not {torch.__version__}")
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A cut file raises any of several.
+        raise InputError(f"{path} is damaged or incomplete, or holds more than tensors, and is not read") from error
+    if not isinstance(stored, Mapping) or not all(map(torch.is_tensor, stored.values())):
+        raise InputError(f"{path} must hold tensors by their names, as a model's state_dict does")
+
+    def read(name: str) -> np.ndarray:
+        tensor = stored[name].detach()
+        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+    return {name: functools.partial(read, name) for name in stored}
+
+
+def open_safetensors(path: Path, rename: Callable[[str], str] = str) -> Tensors:
     try:
         file = safetensors.safe_open(path, framework="numpy")
     except (safetensors.SafetensorError, FileNotFoundError) as error:
@@ -102,10 +127,10 @@ def open_adapted(folder: Path, family: Family) -> Tensors:
     if not (expected := formats.ADAPTER.read(folder).get("base_fingerprint")):
         raise InputError(f"{folder} is an adapter that bert-tf did not write; merge it into its base with PEFT first")
     try:
-        tensors = open_tensors(locate(base := config["base_model_name_or_path"]), family)
+        tensors = open_tensors(locate(base := config["base_model_name_or_path"]))
     except InputError as error:
         raise InputError(f"{folder} is an adapter, and needs the model that {ADAPTER_CONFIG} names: {error}") from error
-    if base_fingerprint(tensors) != expected:
+    if base_fingerprint(tensors, family) != expected:
         raise InputError(f"{folder} was trained on other weights than {base} has now")
 
     def merge(name: str, weight: Callable[[], np.ndarray]) -> np.ndarray:
@@ -122,14 +147,15 @@ def _from_peft(family: Family, name: str) -> str:
     layer, adapter, rest = name.removeprefix(ADAPTER_PREFIX).partition(".lora_")
     if not adapter:
         return family.own_name(layer)
-    return family.own_name(f"{layer}.weight").removesuffix(".weight") + adapter + rest
+    # In a family that holds a kernel as a bare parameter, its layer's name is all of the kernel's.
+    return family.own_name(f"{layer}.weight").partition(".weight")[0] + adapter + rest
 
 
-def base_fingerprint(tensors: Mapping[str, Callable[[], np.ndarray]]) -> str:
+def base_fingerprint(tensors: Mapping[str, Callable[[], np.ndarray]], family: Family) -> str:
     """Of the embeddings and the blocks."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
-        if name.startswith(ENCODER_STACK) and not name.endswith("_ids"):
+        if name.startswith(ENCODER_STACK) and not name.endswith("_ids") and not name.startswith(family.unused):
             digest.update(np.ascontiguousarray(tensors[name](), np.float32).data)
     return digest.hexdigest()
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 from absl import flags
 
 from bert_tf import storage
+from bert_tf.cli.files import added_tokens
 from bert_tf.cli.flags import VOCABULARY_FLAGS, pretraining_recipe, typed_flags
 from bert_tf.cli.outputs import CHECKPOINTS, LOGS
 from bert_tf.errors import InputError
@@ -79,7 +80,7 @@ def model_and_corpus(
     keras.utils.set_random_seed(changes["seed"])
     if values.model:
         with strategy.scope():
-            model = Pretrainer.from_pretrained(values.model, config, **changes)
+            model = Pretrainer.from_pretrained(values.model, config, added_tokens=added_tokens(values), **changes)
         return model, _prepared(corpus, model.tokenizer, recipe.vocab_size, values, strategy)
     new_config(recipe, changes, recipe.vocab_size)  # Refuses wrong settings before the text is read.
     tokenizer = given_tokenizer(values)
@@ -99,6 +100,7 @@ def _prepared(
     if isinstance(corpus, PreparedCorpus):
         return corpus
     source = [corpus.sizes(), values.model, values.vocab, vocab_size, values.cased]
+    source += added_tokens(values)
     source += typed_flags(values, ["strip_accents"]).values()
     checkpoints = storage.join(values.out, CHECKPOINTS)
     folder = storage.join(checkpoints, f"corpus-{digest(source)}")

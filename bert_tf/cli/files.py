@@ -180,3 +180,16 @@ def naming_lines(source: Source, examples: Sequence[Example]) -> Iterator[None]:
         raise InputError(f"{source.place(examples[error.row].line)}: {error.problem}") from None
     except InputError as error:
         raise InputError(f"{source.path}: {error}") from None
+
+
+def added_tokens(values: flags.FlagValues) -> list[str]:
+    if not (file := values.added_tokens):
+        return []
+    try:
+        with storage.reading(file) as opened:
+            lines = opened.read().decode("utf-8-sig").splitlines()
+    except (UnicodeDecodeError, OSError) as error:
+        raise InputError(f"--added_tokens: {file} must be a UTF-8 file: {error}") from error
+    if not (tokens := [line.strip() for line in lines if line.strip()]) or any("\0" in each for each in tokens):
+        raise InputError(f"--added_tokens: {file} must be a UTF-8 file with a token on each line")
+    return tokens

@@ -16,6 +16,7 @@ from bert_tf.cli.files import (
     DEV,
     TRAIN,
     LabelledFile,
+    added_tokens,
     naming_lines,
     one_source,
     read_labelled,
@@ -56,7 +57,7 @@ def finetune(values: flags.FlagValues) -> None:
     check_folders(values, values.adapter_out)
     file = DataFile(one_source(values.train, TRAIN, values))
     layout = None if values.task else file.task()
-    checkpoint = Checkpoint(values.model)
+    checkpoint = Checkpoint(values.model, added_tokens=added_tokens(values))
     row = task_row(task_name(values) or _settled_task(str(layout), checkpoint))
     check_metric(recipe.keep_best, row.schema.metrics, bool(values.dev))
     train = read_labelled(file, row.schema)
@@ -96,7 +97,11 @@ def finetune(values: flags.FlagValues) -> None:
             digest = hashlib.sha256(repr([file.examples for file in (train, *dev)]).encode()).hexdigest()
             stated = {key: value for key, value in recipe.deciding().items() if name or key in _recipe_flags(values)}
             run = task.settings() | dict.fromkeys(recipe.deciding()) | stated
-            run |= {"model": values.model, "the data's checksum": digest[:16]}
+            run |= {
+                "model": values.model,
+                "vocab_size": checkpoint.config.vocab_size,
+                "the data's checksum": digest[:16],
+            }
             seeds = range(first, first + values.seeds)
             best, summary = best_of_seeds(train_with, seeds, recipe.keep_best or metrics[0], checkpoints, run)
             with strategy.scope():

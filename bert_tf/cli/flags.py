@@ -161,6 +161,9 @@ _CORPUS_FLAGS = [
 ]
 VOCABULARY_FLAGS = ["vocab_size", "cased", "strip_accents"]
 _CORPUS = "A file, folder, pattern or archive of text, HTML, Markdown or tables. It may be given again."
+_ADDED_TOKENS = Flag(
+    "added_tokens", "A UTF-8 file with a word or marker on each line, to add to the model's vocabulary.", _once
+)
 _VOCAB = Flag("vocab", "A Hub name, a folder or a vocab.txt file. (default: one is learnt from the corpus)")
 _VOCAB_SIZE = Flag("vocab_size", "The most tokens in a new vocabulary.", flags.DEFINE_integer, BertConfig.vocab_size)
 _EXPORT_PRECISIONS = dict.fromkeys(itertools.chain(*EXPORT_PRECISIONS.values()))
@@ -192,6 +195,7 @@ FLAGS = {
             "A corpus to score on, and to leave out of training. (default: a little of --corpus)",
             flags.DEFINE_multi_string,
         ),
+        _ADDED_TOKENS,
         Flag("size", "Of a new model: tiny, mini, small, medium, base, large or a TOML file."),
         _VOCAB,
         dataclasses.replace(_VOCAB_SIZE, default=None),
@@ -228,6 +232,7 @@ FLAGS = {
         Flag("fit_head", "First fit a new head on the frozen encoder. (default: without a recipe)", flags.DEFINE_bool),
         Flag("calibrate", "Make each score the chance of being right. (default: without a recipe)", flags.DEFINE_bool),
         Flag("seeds", "Train with this many seeds, from --seed on, and keep the best on --dev.", flags.DEFINE_integer),
+        _ADDED_TOKENS,
         Flag("adapter_out", "With --lora_rank, a second folder to write, for the adapter alone."),
         Flag(
             "labels",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from bert_tf import storage
+from bert_tf.cli.files import added_tokens
 from bert_tf.cli.flags import VOCABULARY_FLAGS, pretraining_recipe, typed_flags
 from bert_tf.cli.main import start_tensorflow
 from bert_tf.cli.outputs import CHECKPOINTS, LOGS, check_folders, claimed, save_run
@@ -57,6 +58,8 @@ def prepare(values: flags.FlagValues) -> None:
 def pretrain(values: flags.FlagValues) -> None:
     if values.model and (unused := typed_flags(values, ["size", "vocab", *VOCABULARY_FLAGS])):
         raise InputError(f"--{next(iter(unused))} is for a new model, but --model names one to go on from")
+    if added_tokens(values) and not values.model:
+        raise InputError("--added_tokens is for a --model to go on from; a new vocabulary learns the corpus's words")
     resolved(*pretraining_recipe(values))
     check_folders(values)
     text, dev_text = (

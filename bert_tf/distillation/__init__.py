@@ -1,6 +1,5 @@
 """Teaching a small model what a large one knows."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,7 +73,7 @@ def student_for(teacher: TaskModel, source: StudentSource) -> TaskModel:
     """From a model, a Hub name or a folder; a number of the teacher's blocks; or a list of them, counted from 1."""
     if isinstance(source, str) and re.fullmatch(r"\d+(,\d*)*", source):
         source = [int(number) for number in source.split(",") if number] if "," in source else int(source)
-    depth = len(teacher.encoder.blocks)
+    depth = teacher.encoder.config.num_hidden_layers
     if isinstance(source, int):
         if not 0 < source <= depth:
             raise InputError(f"the student can have from 1 to {depth} of the teacher's blocks, not {source}")
@@ -94,17 +93,20 @@ def student_for(teacher: TaskModel, source: StudentSource) -> TaskModel:
 
 
 def _of_blocks(teacher: TaskModel, numbers: Sequence[int]) -> TaskModel:
-    source = teacher.encoder
-    if not numbers or not all(1 <= number <= len(source.blocks) for number in numbers):
-        raise InputError(f"the teacher's blocks are numbered from 1 to {len(source.blocks)}, unlike {list(numbers)}")
-    config = dataclasses.replace(source.config, num_hidden_layers=len(numbers))
+    source, config = teacher.encoder, teacher.encoder.config
+    if not numbers or not all(1 <= number <= config.num_hidden_layers for number in numbers):
+        raise InputError(
+            f"the teacher's blocks are numbered from 1 to {config.num_hidden_layers}, unlike {list(numbers)}"
+        )
+    blocks = [config.block_of(number - 1) for number in numbers]
+    config = config.of_layers([number - 1 for number in numbers])
     encoder = BertEncoder(config, pooler=source.pooler is not None, randomize=False)
     encoder.origin = f"blocks {list(numbers)} of {source.origin}"
     student = teacher.like(encoder)
     stored = (teacher.merged_copy() if source.lora_rank else teacher).named_weights()
     for name, weight in student.named_weights().items():
-        name = re.sub(r"(?<=layer\.)\d+", lambda found: str(numbers[int(found[0])] - 1), name)
-        weight.assign(stored[name])
+        name = re.sub(r"(?<=layer\.)\d+", lambda found: str(blocks[int(found[0])]), name)
+        weight.assign(stored.get(name, weight))  # Only ModernBERT's first block lacks a layer: a norm.
     return student
 
 

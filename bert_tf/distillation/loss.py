@@ -102,7 +102,7 @@ class DistillationLoss(CompiledLoss):
 
     def _forward(self, model: TaskModel, features: Features, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
         """The logits, and the states of as many blocks as the student has."""
-        depth, count = len(model.encoder.blocks), len(self.model.encoder.blocks)
+        depth, count = model.encoder.config.num_hidden_layers, self.model.encoder.config.num_hidden_layers
         blocks = tuple(-(-depth * number // count) for number in range(1, count + 1))
         logits, encoded = model.forward(features, dropout, blocks)
         return logits, model.head.where_read(tf.cast(encoded["hidden_states"], tf.float32), features)

@@ -1,251 +1,128 @@
-"""Attention: where the tokens of a batch lie, how their positions count, and who attends to whom.
+"""The attention of a block. Like its feed-forward part it is no Keras layer: the block holds its `layers`."""
 
-Dense layers work on a flat `[tokens, hidden]` matrix. Attention needs a `[batch, heads, length, head_size]`
-grid. A layout converts between the two, and says which cells of the grid may attend to which.
-"""
-
-import functools
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from bert_tf.internals import is_under_xla
-from bert_tf.modeling.config import BertConfig
+from bert_tf.modeling.config import LOCAL, BertConfig
 from bert_tf.modeling.layers import Dense, Dropout
+from bert_tf.modeling.layout import AttentionPattern, score_bias
+from bert_tf.modeling.positions import LearnedPositions, Rotary
 
-# Softmax turns this into exactly 0, and unlike -1e9 it survives float16 and quantization.
-_MASKED_SCORE = -1e4
-# From `[batch, n]` to an axis of `[batch, queries, keys]`. Indexing with None does not convert to TFLite.
-_down, _across = functools.partial(tf.expand_dims, axis=2), functools.partial(tf.expand_dims, axis=1)
-
-
-class StaticLayout:
-    """Every cell of the grid is a token, so no shape depends on the data, as XLA needs.
-
-    Padding is avoided by packing: several examples share a row and are kept apart by the attention mask.
-    """
-
-    def __init__(self, example_ids: tf.Tensor, config: BertConfig, columns: tf.Tensor | None = None) -> None:
-        """`example_ids` is `[batch, length]`: 0 on padding, and 1, 2, ... on the examples of a row.
-
-        If the cells were picked from a wider grid, `columns` says where.
-        """
-        self._example_ids = example_ids
-        self._config = config
-        self._batch, self._length = tf.unstack(tf.shape(example_ids))
-        self._columns = tf.range(self._length)[None] if columns is None else columns
-
-    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
-        """`[batch, length]` to `[tokens]`."""
-        return tf.reshape(grid, [-1])
-
-    def unflatten(self, hidden: tf.Tensor) -> tf.Tensor:
-        """`[tokens, hidden]` to `[batch, length, hidden]`, with zeros on padding."""
-        return tf.where(_down(self._example_ids > 0), self._on_grid(hidden), tf.zeros([], hidden.dtype))
-
-    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
-        """`[tokens, hidden]` to `[batch, heads, length, head_size]`."""
-        shape = [self._batch, self._length, self._config.num_attention_heads, self._config.head_size]
-        return tf.transpose(tf.reshape(hidden, shape), [0, 2, 1, 3])
-
-    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
-        """`[batch, heads, length, head_size]` to `[tokens, hidden]`."""
-        return tf.reshape(tf.transpose(grid, [0, 2, 1, 3]), [-1, self._config.hidden_size])
-
-    def position_ids(self) -> tf.Tensor:
-        """`[tokens]`: each token's place in its own example."""
-        columns = tf.range(self._length)
-        same_example = _down(self._example_ids) == _across(self._example_ids)
-        first_column = tf.reduce_min(tf.where(same_example, columns, self._length), axis=-1)
-        # A row's first example counts from column 0 even if padding precedes it, as in transformers.
-        start = tf.where(self._example_ids > 1, first_column, 0)
-        return self.flatten(tf.where(self._example_ids > 0, columns - start, 0))
-
-    def positions_of(self, queries: "StaticLayout") -> tf.Tensor:
-        """`[batch, n]`: the position of each cell of `queries`, which is this layout or a selection from it."""
-        grid = tf.gather(self.position_ids(), self._token_of_cell())
-        return grid if queries is self else tf.gather(grid, queries._columns, batch_dims=1)
-
-    def attention_bias(self, queries: "StaticLayout") -> tf.Tensor:
-        """`[batch, 1, queries, length]`, to add to the attention scores."""
-        visible = self._visible(queries)
-        if self._config.is_decoder:
-            visible &= _across(self._columns) <= _down(queries._columns)
-        return tf.where(tf.expand_dims(visible, 1), 0.0, _MASKED_SCORE)
-
-    def select(self, positions: tf.Tensor) -> tuple[tf.Tensor, "StaticLayout"]:
-        """Return the token numbers of `[batch, n]` columns, and the layout of those tokens alone."""
-        tokens = tf.reshape(tf.gather(self._token_of_cell(), positions, batch_dims=1), [-1])
-        return tokens, StaticLayout(tf.gather(self._example_ids, positions, batch_dims=1), self._config, positions)
-
-    def unpacked(self) -> "StaticLayout":
-        """The same tokens, on the grid that the caller gave."""
-        return self
-
-    def _visible(self, queries: "StaticLayout") -> tf.Tensor:
-        return _down(queries._example_ids) == _across(self._example_ids)
-
-    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(hidden, [self._batch, self._length, hidden.shape[-1]])
-
-    def _token_of_cell(self) -> tf.Tensor:
-        return tf.reshape(tf.range(self._batch * self._length), [self._batch, self._length])
-
-
-class ScatteredLayout(StaticLayout):
-    """A padded batch, one example a row, whose tokens lie anywhere in the flat matrix."""
-
-    def __init__(self, padding_mask: tf.Tensor, config: BertConfig, tokens: tf.Tensor) -> None:
-        """`tokens` numbers each cell's token. A padding cell may name any, as the attention bias hides it."""
-        super().__init__(tf.cast(padding_mask, tf.int32), config)
-        self._tokens, count = tokens, config.num_attention_heads
-        # Moving one head of one token at a time pads and transposes in a single gather.
-        self._to_grid = tokens[:, None, :] * count + tf.range(count)[:, None]  # [batch, heads, length]
-
-    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
-        return tf.gather(tf.reshape(hidden, [-1, self._config.head_size]), self._to_grid)
-
-    def positions_of(self, queries: StaticLayout) -> tf.Tensor:
-        return queries._columns + tf.zeros_like(queries._example_ids)
-
-    def _visible(self, queries: StaticLayout) -> tf.Tensor:
-        return self._example_ids[:, None, :] > 0
-
-    def _on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
-        return tf.gather(hidden, self._tokens)
-
-    def _token_of_cell(self) -> tf.Tensor:
-        return self._tokens
-
-
-class PackedLayout(StaticLayout):
-    """The real tokens of a padded batch, laid out in a smaller grid with several examples in a row."""
-
-    def __init__(self, padding_mask: tf.Tensor, packing: tf.Tensor, config: BertConfig) -> None:
-        """`packing` says for each cell of that grid which cell of the batch it holds, or is -1."""
-        self._padding_mask, self._width = padding_mask, tf.shape(padding_mask)[1]
-        self._cells = tf.reshape(packing, [-1])
-        super().__init__(packing // self._width + 1, config)
-
-    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
-        return tf.gather(tf.reshape(grid, [-1]), tf.maximum(self._cells, 0))
-
-    def position_ids(self) -> tf.Tensor:
-        return tf.maximum(self._cells, 0) % self._width
-
-    def unpacked(self) -> StaticLayout:
-        mask, count = self._padding_mask, tf.size(self._cells)
-        tokens = tf.math.unsorted_segment_sum(tf.range(count), self._cells, tf.size(mask))
-        # If all padding named one token, the gradients of a gather would wait for each other there.
-        tokens = tf.where(tf.reshape(mask, [-1]), tokens, tf.range(tf.size(mask)) % count)
-        return ScatteredLayout(mask, self._config, tf.reshape(tokens, tf.shape(mask)))
-
-
-class GatheredLayout(ScatteredLayout):
-    """Only the real tokens of a padded batch. Their number depends on the data."""
-
-    def __init__(self, padding_mask: tf.Tensor, config: BertConfig) -> None:
-        batch, length = tf.unstack(tf.shape(padding_mask))
-        # Column 0 is always computed, so that a row of pure padding still has a token to point at.
-        computed = tf.reshape(padding_mask | (tf.range(length) == 0), [-1])
-        # A padding cell repeats the token before it.
-        super().__init__(padding_mask, config, tf.reshape(tf.cumsum(tf.cast(computed, tf.int32)) - 1, [batch, length]))
-        cells = tf.cast(tf.where(computed)[:, 0], tf.int32)
-        self._cell_of_token = tf.pad(cells, [[0, self._spare_tokens(tf.size(cells))]])
-        row, column, count = self._cell_of_token // length, self._cell_of_token % length, config.num_attention_heads
-        self._from_grid = (row[:, None] * count + tf.range(count)) * length + column[:, None]  # [tokens, heads]
-
-    def flatten(self, grid: tf.Tensor) -> tf.Tensor:
-        return tf.gather(tf.reshape(grid, [-1]), self._cell_of_token)
-
-    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
-        heads = tf.gather(tf.reshape(grid, [-1, self._config.head_size]), self._from_grid)
-        return tf.reshape(heads, [-1, self._config.hidden_size])
-
-    def position_ids(self) -> tf.Tensor:
-        return self._cell_of_token % self._length
-
-    def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
-        """oneDNN compiles a kernel for each number of tokens, so that is rounded up with copies that nothing reads."""
-        return -count % tf.where(count > 64, 16, 2)
-
-
-class TrainingLayout(GatheredLayout):
-    """Splitting and merging heads are each other's gradient. That of a gather is a scatter, many times slower."""
-
-    def _spare_tokens(self, count: tf.Tensor) -> tf.Tensor:
-        return tf.zeros_like(count)  # Those gradients would count a copied token twice.
-
-    def split_heads(self, hidden: tf.Tensor) -> tf.Tensor:
-        # Nothing reads the padding cells, so they have no gradient to pass on.
-        split, merge = super().split_heads, super().merge_heads
-        return tf.custom_gradient(lambda values: (split(values), merge))(hidden)
-
-    def merge_heads(self, grid: tf.Tensor) -> tf.Tensor:
-        def gradient(upstream: tf.Tensor) -> tf.Tensor:
-            heads = tf.reshape(upstream, [-1, self._config.head_size])
-            sources = tf.where(self._example_ids[:, None, :] > 0, self._to_grid, tf.shape(heads)[0])
-            return tf.gather(tf.concat([heads, tf.zeros_like(heads[:1])], axis=0), sources)
-
-        merge = super().merge_heads
-        return tf.custom_gradient(lambda values: (merge(values), gradient))(grid)
-
-
-def choose_layout(inputs: dict[str, tf.Tensor], config: BertConfig, training: bool) -> StaticLayout:
-    """Packed rows and code that XLA is compiling get a static layout; everything else the gathered one."""
-    padding_mask = tf.cast(inputs["padding_mask"], tf.bool)
-    if "packing" in inputs:
-        return PackedLayout(padding_mask, inputs["packing"], config)
-    if "example_ids" in inputs:
-        return StaticLayout(tf.where(padding_mask, tf.cast(inputs["example_ids"], tf.int32), 0), config)
-    if is_under_xla():
-        return StaticLayout(tf.cast(padding_mask, tf.int32), config)
-    return (TrainingLayout if training else GatheredLayout)(padding_mask, config)
-
-
-class AttentionPattern:
-    """Who attends to whom. All the blocks of a forward pass share one."""
-
-    def __init__(self, queries: StaticLayout, keys: StaticLayout, dtype: str) -> None:
-        self.queries, self.keys = queries, keys
-        self.bias = tf.cast(keys.attention_bias(queries), dtype)  # [batch, 1, queries or 1, keys]
-
-    @functools.cached_property
-    def positions(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Of the queries and of the keys, each `[batch, n]`."""
-        return self.keys.positions_of(self.queries), self.keys.positions_of(self.keys)
-
-
-class LearnedPositions:
-    """BERT's scheme: a table of positions is added to the embeddings, so attention need not know them."""
-
-    has_table = True
-
-    def __init__(self, config: BertConfig) -> None:
-        self.config = config
-
-    def scores(self, query: tf.Tensor, key: tf.Tensor, pattern: AttentionPattern) -> tf.Tensor:
-        """From `[batch, heads, n, head_size]` to `[batch, heads, queries, keys]`. Others use `pattern.positions`."""
-        return tf.matmul(query, key, transpose_b=True) * self.config.head_size**-0.5
+_QUERY_BLOCK = 256  # For 8,192 keys and 12 heads, their scores take 100 MB.
 
 
 class SelfAttention:
-    """Multi-head attention. Like the feed-forward part it is no Keras layer: its block holds its `layers`."""
+    """Multi-head attention."""
 
-    def __init__(self, config: BertConfig, positions: LearnedPositions) -> None:
+    def __init__(self, config: BertConfig, positions: LearnedPositions, number: int) -> None:
+        """`number` is that of its block, from 0."""
         self._config, self._positions = config, positions
         size, names = config.hidden_size, ("query", "key", "value", "attention_output")
-        self.layers = [Dense(size, size, config, name=name) for name in names]
-        self.query, self.key, self.value, self.output = self.layers
+        projections = [Dense(size, size, config, has_bias=config.attention_bias, name=name) for name in names]
+        self.query, self.key, self.value, self.output = projections
+        self.layers = [*projections, *positions.block_layers()]
 
-    def __call__(self, hidden: tf.Tensor, context: tf.Tensor, pattern: AttentionPattern, dropout: Dropout) -> tf.Tensor:
-        """The tokens in `hidden` attend to those in `context`."""
-        query = pattern.queries.split_heads(self.query(hidden))  # [batch, heads, queries, head_size]
+    def __call__(self, context: tf.Tensor, pattern: AttentionPattern, dropout: Dropout) -> tf.Tensor:
+        """The pattern's queries attend to all the tokens in `context`."""
+        query = pattern.queries.split_heads(self.query(pattern.selected(context)))  # [batch, heads, queries, head_size]
         key = pattern.keys.split_heads(self.key(context))  # [batch, heads, keys, head_size]
         value = pattern.keys.split_heads(self.value(context))
-        scores = self._positions.scores(query, key, pattern) + pattern.bias  # [batch, heads, queries, keys]
-        weights = dropout(tf.nn.softmax(scores), self._config.attention_probs_dropout_prob)
+        scores = self._positions.scores(query, key, pattern, {layer.name: layer for layer in self.layers})
+        weights = dropout(tf.nn.softmax(scores + pattern.bias), self._config.attention_probs_dropout_prob)
         return self.output(pattern.queries.merge_heads(tf.matmul(weights, value)))
 
 
-ATTENTION = {"self_attention": SelfAttention}
-POSITIONS = {"learned": LearnedPositions}
+class LongAttention:
+    """ModernBERT's, for rows whose whole table of scores would not fit in memory.
+
+    A local block sees only a window around each token. A global one takes its queries a few at a time.
+    """
+
+    def __init__(self, config: BertConfig, positions: Rotary, number: int) -> None:
+        self._config, self._positions, size = config, positions, config.hidden_size
+        is_local = config.layer_type(number) == LOCAL
+        self._reach = config.local_attention // 2 if is_local else None
+        self._base = config.local_rope_theta if is_local else config.global_rope_theta
+        self.project = Dense(size, 3 * size, config, has_bias=config.attention_bias, name="query_key_value")
+        self.output = Dense(size, size, config, has_bias=config.attention_bias, name="attention_output")
+        self.layers = [self.project, self.output]
+
+    def __call__(self, context: tf.Tensor, pattern: AttentionPattern, dropout: Dropout) -> tf.Tensor:
+        query, key, value = tf.split(self.project(context), 3, axis=1)
+        query, key = (self._positions.rotate(each, pattern, self._base) for each in (query, key))
+        query = pattern.queries.split_heads(pattern.selected(query) * self._config.head_size**-0.5)
+        key, value = map(pattern.keys.split_heads, (key, value))
+        attend = self._in_windows if self._reach and pattern.queries is pattern.keys else self._in_blocks
+        return self.output(pattern.queries.merge_heads(attend(query, key, value, pattern, dropout)))
+
+    def _attend(
+        self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, bias: tf.Tensor, dropout: Dropout
+    ) -> tf.Tensor:
+        scores = tf.matmul(query, key, transpose_b=True) + tf.cast(bias, query.dtype)
+        return tf.matmul(dropout(tf.nn.softmax(scores), self._config.attention_probs_dropout_prob), value)
+
+    def _in_blocks(
+        self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, pattern: AttentionPattern, dropout: Dropout
+    ) -> tf.Tensor:
+        asking, asked = pattern.queries.cells(), pattern.keys.cells()
+        length, count = pattern.queries.length, pattern.query_blocks
+        if count == 1:
+            return self._attend(query, key, value, score_bias(asking, asked, self._reach), dropout)
+
+        def at(places: tf.Tensor) -> tf.Tensor:
+            bias = score_bias([tf.gather(each, places, axis=1) for each in asking], asked, self._reach)
+            return self._attend(tf.gather(query, places, axis=2), key, value, bias, dropout)
+
+        if count:
+            size = (length + count - 1) // count
+            blocks = [at(tf.minimum(tf.range(size) + number * size, length - 1)) for number in range(count)]
+            return tf.gather(tf.concat(blocks, 2), tf.range(length), axis=2)
+
+        def block(start: tf.Tensor) -> tf.Tensor:
+            return at(tf.range(start, tf.minimum(start + _QUERY_BLOCK, length)))
+
+        _, attended = tf.while_loop(
+            lambda start, _: start < length,
+            lambda start, done: (start + _QUERY_BLOCK, tf.concat([done, block(start)], 2)),
+            (_QUERY_BLOCK, block(tf.constant(0))),
+            (tf.TensorShape([]), tf.TensorShape([None, query.shape[1], None, query.shape[3]])),
+            parallel_iterations=1,
+        )
+        return attended
+
+    def _in_windows(
+        self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, pattern: AttentionPattern, dropout: Dropout
+    ) -> tf.Tensor:
+        """Each run of queries gets the keys within its reach. A short row is one run."""
+        reach, length, config = self._reach or 0, pattern.keys.length, self._config
+        runs = (length + 2 * reach - 1) // (2 * reach)
+        size = (length + runs - 1) // runs
+        width = tf.minimum(size + 2 * reach, length)
+
+        def places() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+            starts = tf.expand_dims(tf.range(runs) * size, 1)
+            queries = tf.minimum(starts + tf.range(size), length - 1)
+            keys = tf.clip_by_value(starts - reach, 0, length - width) + tf.range(width)
+            asking, asked = [
+                [tf.reshape(tf.gather(each, columns, axis=1), [-1, count]) for each in pattern.keys.cells()]
+                for columns, count in ((queries, size), (keys, width))
+            ]
+            return queries, keys, tf.reshape(score_bias(asking, asked, reach), [-1, 1, runs * size, width])
+
+        def by_run(grid: tf.Tensor, columns: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.gather(grid, tf.reshape(columns, [-1]), axis=2), [-1, count, config.head_size])
+
+        queries, keys, bias = pattern.shared("windows", places)
+        scores = tf.matmul(by_run(query, queries, size), by_run(key, keys, width), transpose_b=True)
+        scores = tf.reshape(scores, [-1, config.num_attention_heads, runs * size, width]) + tf.cast(bias, scores.dtype)
+        weights = dropout(tf.nn.softmax(scores), config.attention_probs_dropout_prob)
+        attended = tf.matmul(tf.reshape(weights, [-1, size, width]), by_run(value, keys, width))
+        attended = tf.reshape(attended, [-1, config.num_attention_heads, runs * size, config.head_size])
+        return tf.gather(attended, tf.range(length), axis=2)
+
+
+ATTENTION: dict[str, Callable[..., SelfAttention | LongAttention]] = {
+    "self_attention": SelfAttention,
+    "long": LongAttention,
+}

@@ -9,9 +9,12 @@ import keras
 import tensorflow as tf
 
 from bert_tf.errors import InputError, listing
-from bert_tf.modeling.attention import ATTENTION, POSITIONS, AttentionPattern, choose_layout
+from bert_tf.internals import is_under_xla
+from bert_tf.modeling.blocks import BLOCKS, Convolution, hold
 from bert_tf.modeling.config import BertConfig, Parts
 from bert_tf.modeling.layers import Dense, Dropout, Embedding, LayerNorm, add_adapter, set_policy
+from bert_tf.modeling.layout import AttentionPattern, choose_layout
+from bert_tf.modeling.positions import POSITIONS
 
 _NAMED = {"last": "-1", "sum_last_four": "-4,-3,-2,-1", "concat_last_four": "-4,-3,-2,-1"}
 
@@ -19,66 +22,26 @@ _NAMED = {"last": "-1", "sum_last_four": "-4,-3,-2,-1", "concat_last_four": "-4,
 class Embeddings(keras.Layer):
     """The sum of token, position and segment embeddings."""
 
-    def __init__(self, config: BertConfig, has_positions: bool, **kwargs: object) -> None:
+    def __init__(self, config: BertConfig, has_positions: bool, has_norm: bool, **kwargs: object) -> None:
         super().__init__(**kwargs)
         self.config = config
-        self.token = Embedding(config.vocab_size, config, name="token")
-        self.position = Embedding(config.max_position_embeddings, config, name="position") if has_positions else None
-        self.segment = Embedding(config.type_vocab_size, config, name="segment") if config.type_vocab_size else None
-        self.norm = LayerNorm(config, name="norm")
+        width, positions, segments = config.embedding_width, config.max_position_embeddings, config.type_vocab_size
+        self.token = Embedding(config.vocab_size, config, width, name="token")
+        self.position = Embedding(positions, config, width, name="position") if has_positions else None
+        self.segment = Embedding(segments, config, width, name="segment") if segments else None
+        self.norm = LayerNorm(config, width, name="norm") if has_norm else None
         self.built = True
 
     def call(
         self, token_ids: tf.Tensor, position_ids: tf.Tensor, segment_ids: tf.Tensor, *, dropout: Dropout
     ) -> tf.Tensor:
-        hidden = self.token(token_ids)
-        for table, ids in ((self.position, position_ids), (self.segment, segment_ids)):
+        hidden, first = self.token(token_ids), self.config.first_position
+        for table, ids in (
+            (self.position, position_ids + first if first else position_ids),
+            (self.segment, segment_ids),
+        ):
             hidden = hidden if table is None else hidden + table(ids)
-        return dropout(self.norm(hidden), self.config.hidden_dropout_prob)
-
-
-class FeedForward:
-    def __init__(self, config: BertConfig) -> None:
-        size, inner_size = config.hidden_size, config.intermediate_size
-        self.expand = Dense(size, inner_size, config, config.hidden_act, name="expand")
-        self.contract = Dense(inner_size, size, config, name="contract")
-        self.layers = [self.expand, self.contract]
-
-    def __call__(self, hidden: tf.Tensor) -> tf.Tensor:
-        return self.contract(self.expand(hidden))
-
-
-FEED_FORWARD = {"two_layers": FeedForward}
-
-
-class TransformerBlock(keras.Layer):
-    """Attention, then a feed-forward network, each added to its input and normalized."""
-
-    def __init__(self, config: BertConfig, parts: Parts, **kwargs: object) -> None:
-        super().__init__(**kwargs)
-        self.config = config
-        self.attention = ATTENTION[parts.attention](config, POSITIONS[parts.positions](config))
-        self._hold(self.attention.layers)
-        self.attention_norm = LayerNorm(config, name="attention_norm")
-        self.feed_forward = FEED_FORWARD[parts.feed_forward](config)
-        self._hold(self.feed_forward.layers)
-        self.output_norm = LayerNorm(config, name="output_norm")
-        self.built = True
-
-    def call(self, hidden: tf.Tensor, context: tf.Tensor, *, pattern: AttentionPattern, dropout: Dropout) -> tf.Tensor:
-        """Update the tokens in `hidden`, which attend to those in `context`."""
-        rate = self.config.hidden_dropout_prob
-        hidden = self.attention_norm(hidden + dropout(self.attention(hidden, context, pattern, dropout), rate))
-        return self.output_norm(hidden + dropout(self.feed_forward(hidden), rate))
-
-    def in_order(self) -> list[keras.Layer]:
-        """Its layers, in the order in which they run."""
-        return [*self.attention.layers, self.attention_norm, *self.feed_forward.layers, self.output_norm]
-
-    def _hold(self, layers: Sequence[keras.Layer]) -> None:
-        """A `.keras` file stores weights under their attribute paths, such as `query`, so those must never move."""
-        for layer in layers:
-            setattr(self, layer.name, layer)
+        return dropout(self.norm(hidden) if self.norm else hidden, self.config.hidden_dropout_prob)
 
 
 class Encoder(keras.Layer):
@@ -102,13 +65,23 @@ class Encoder(keras.Layer):
         self.config, self.parts = config, parts
         if not randomize:
             config = dataclasses.replace(config, initializer_range=0.0)
-        self.embeddings = embeddings or Embeddings(config, POSITIONS[parts.positions].has_table, name="embeddings")
-        self.projection = Dense(embeddings.config.hidden_size, config.hidden_size, config) if embeddings else None
-        self.blocks = [
-            TransformerBlock(config, parts, name=f"block_{index}") for index in range(config.num_hidden_layers)
-        ]
-        size = config.hidden_size
-        self.pooler = Dense(size, size, self.config, parts.pooler_activation, name="pooler") if pooler else None
+        size, positions, block = config.hidden_size, POSITIONS[parts.positions](config), BLOCKS[parts.block]
+        self.embeddings = embeddings or Embeddings(
+            config, positions.has_table, parts.normalizes_embeddings, name="embeddings"
+        )
+        width, projects = self.embeddings.config.embedding_width, embeddings or config.embedding_size
+        self.projection = Dense(width, size, config, name="projection") if projects else None
+        self.blocks = [block(config, parts, positions, number) for number in range(config.block_count)]
+        self._convolution = Convolution(config) if config.conv_kernel_size else None
+        self._positions = positions
+        hold(self, self.input_layers())
+        self.final_norm = None if block.normalizes_output else LayerNorm(config, name="final_norm")
+        self.pooler = (
+            Dense(size, size, self.config, parts.pooler_activation, config.has_biases, name="pooler")
+            if pooler
+            else None
+        )
+        self.pooler_norm = LayerNorm(config, name="pooler_norm") if pooler and parts.normalizes_pooler else None
         self.lora_rank = 0
         self.seed_generator = keras.random.SeedGenerator()
         set_policy(self, self.dtype_policy)
@@ -122,6 +95,7 @@ class Encoder(keras.Layer):
         dropout: Dropout | None = None,
         layers: str = "last",
         hidden_layers: tuple[int, ...] = (),
+        query_blocks: int | None = None,
     ) -> dict[str, tf.Tensor]:
         """Encode `token_ids`, `padding_mask` and, for pairs, `segment_ids`, each `[batch, length]`.
 
@@ -129,39 +103,83 @@ class Encoder(keras.Layer):
         are examples, and the encoder packs them itself into the grid `packing`, which lists the cells of the batch.
         `positions`, `[batch, n]`, names the only columns whose output is wanted.
 
-        Returns `sequence_output`, `[batch, length or n, hidden]`, and the pooler's view of its first column,
-        `pooled_output`. With `layers`, such as "concat_last_four", `sequence_output` is made of those layers.
+        Returns `sequence_output`, `[batch, length or n, hidden]`, and the pooler's view of `[CLS]`, or of the first
+        of the `positions`: `pooled_output`.
+        With `layers`, such as "concat_last_four", `sequence_output` is made of those layers.
         With `hidden_layers`, it also returns those layers as `hidden_states`, `[batch, length or n, layers, hidden]`.
+        ModernBERT's global layers loop over blocks of queries. `query_blocks` is a fixed number of them, with no loop.
         """
         # A frozen encoder gives fixed features.
         dropout = (dropout or self.new_dropout(training)) if self.trainable else Dropout()
         token_ids = inputs["token_ids"]
-        if "example_ids" not in inputs and (token_ids.shape[1] or 0) > (limit := self.config.max_position_embeddings):
+        if "example_ids" not in inputs and (token_ids.shape[1] or 0) > (limit := self.config.position_count):
             raise InputError(f"the rows have {token_ids.shape[1]} tokens, but this model has only {limit} positions")
         layout = choose_layout(inputs, self.config, dropout.in_training)
         segment_ids = layout.flatten(inputs.get("segment_ids", tf.zeros_like(token_ids)))
-        embedded = self.embeddings(layout.flatten(token_ids), layout.position_ids(), segment_ids, dropout=dropout)
+        # A gradient would keep every block's scores anyway.
+        query_blocks = 1 if dropout.in_training or is_under_xla() else query_blocks
+        pattern = AttentionPattern(layout, layout.position_ids(), segment_ids, self.compute_dtype, query_blocks)
+        embedded = self.embeddings(layout.flatten(token_ids), pattern.position_ids, segment_ids, dropout=dropout)
         states = [embedded if self.projection is None else self.projection(embedded)]
 
-        pattern = AttentionPattern(layout, layout, self.compute_dtype)
-        for block in self.blocks[:-1]:
-            states.append(block(states[-1], states[-1], pattern=pattern, dropout=dropout))
-
         # Nothing attends to the last block's output, so it is computed only where it is read.
-        context, given = states[-1], layout.unpacked()
-        unflatten = given.unflatten
-        if "positions" in inputs:
-            tokens, queries = given.select(tf.cast(inputs["positions"], tf.int32))
-            states = [tf.gather(hidden, tokens) for hidden in states]
-            pattern, unflatten = AttentionPattern(queries, given, self.compute_dtype), queries.unflatten
-        states.append(self.blocks[-1](states[-1], context, pattern=pattern, dropout=dropout))
+        last = pattern.for_columns(tf.cast(inputs["positions"], tf.int32)) if "positions" in inputs else pattern
+        depth = self.config.num_hidden_layers
+        for layer, own in enumerate([*[pattern] * (depth - 1), last]):
+            hidden = self.blocks[self.config.block_of(layer)](states[-1], pattern=own, dropout=dropout)
+            states.append(
+                self._convolution(states[0], hidden, own, dropout) if self._convolution and not layer else hidden
+            )
+        states = [*map(last.selected, states[:-1]), self.final_norm(states[-1]) if self.final_norm else states[-1]]
 
-        outputs = {"sequence_output": unflatten(LayerChoice(layers, len(self.blocks))(states))}
+        unflatten = last.queries.unpacked().unflatten
+        outputs = {"sequence_output": unflatten(LayerChoice(layers, depth)(states))}
         if self.pooler is not None:
-            outputs["pooled_output"] = self.pooler(unflatten(states[-1])[:, 0])
+            outputs["pooled_output"] = self.pool(self._summary(unflatten(states[-1]), inputs))
         if hidden_layers:
             outputs["hidden_states"] = tf.stack([unflatten(states[number]) for number in hidden_layers], axis=2)
         return outputs
+
+    def summary_columns(self, inputs: dict[str, tf.Tensor]) -> tf.Tensor | None:
+        """`[batch, 1]`: the token that the pooler reads. None if it reads the mean of all."""
+        if self.config.classifier_pooling == "mean":
+            return None
+        if not (self.parts.pools_last or self.config.is_decoder):
+            return tf.zeros_like(inputs["token_ids"][:, :1])
+        # Reading left to right, only the last token has seen the whole text.
+        lengths = tf.reduce_sum(tf.cast(tf.cast(inputs["padding_mask"], tf.bool), tf.int32), axis=1, keepdims=True)
+        return tf.maximum(lengths - 1, 0)
+
+    def _summary(self, grid: tf.Tensor, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+        if "positions" in inputs or not (self.parts.pools_last or self.config.classifier_pooling == "mean"):
+            return grid[:, 0]
+        if (columns := self.summary_columns(inputs)) is not None:
+            return tf.gather(grid, columns, batch_dims=1)[:, 0]
+        counts = tf.reduce_sum(tf.cast(tf.cast(inputs["padding_mask"], tf.bool), tf.float32), axis=1, keepdims=True)
+        return tf.cast(tf.reduce_sum(tf.cast(grid, tf.float32), axis=1) / tf.maximum(counts, 1), grid.dtype)
+
+    def pool(self, hidden: tf.Tensor) -> tf.Tensor:
+        """The pooler, on `[rows, hidden]`."""
+        assert self.pooler
+        return self.pooler_norm(self.pooler(hidden)) if self.pooler_norm else self.pooler(hidden)
+
+    def for_token_head(self, hidden: tf.Tensor) -> tf.Tensor:
+        """What a head that has an output for each token reads of `[..., hidden]`."""
+        if not self.parts.normalizes_pooler:
+            return hidden
+        return tf.reshape(self.pool(tf.reshape(hidden, [-1, self.config.hidden_size])), tf.shape(hidden))
+
+    def pooler_layers(self) -> list[keras.Layer]:
+        return [layer for layer in (self.pooler, self.pooler_norm) if layer]
+
+    def train_pooler(self, trains: bool) -> None:
+        for layer in self.pooler_layers():
+            layer.trainable = trains
+
+    def input_layers(self) -> list[keras.Layer]:
+        """Those between the embeddings and the blocks, and those that all the blocks share."""
+        convolution = self._convolution.layers if self._convolution else []
+        return [*filter(None, [self.projection]), *self._positions.layers, *convolution]
 
     def token_table(self) -> tf.Tensor:
         """`[vocabulary, hidden]`, which is also the output matrix of a head that predicts tokens."""
@@ -193,7 +211,7 @@ class Encoder(keras.Layer):
         batch, length = inputs.get("positions", inputs["token_ids"]).shape
         size = self.config.hidden_size
         shapes: dict[str, tuple[int | None, ...]] = {
-            "sequence_output": (batch, length, size * LayerChoice(layers, len(self.blocks)).width)
+            "sequence_output": (batch, length, size * LayerChoice(layers, self.config.num_hidden_layers).width)
         }
         shapes |= {} if self.pooler is None else {"pooled_output": (batch, size)}
         return {name: keras.KerasTensor(shape, self.compute_dtype) for name, shape in shapes.items()}
@@ -225,8 +243,10 @@ def frozen(encoder: Encoder, lowest_blocks: int) -> Iterator[None]:
     """Freeze the embeddings and the lowest blocks; and, where there are adapters, all that they stand in for."""
     if lowest_blocks > len(encoder.blocks):
         raise InputError(f"freeze_layers is {lowest_blocks}, but the model has {len(encoder.blocks)} blocks")
-    stack: list[keras.Layer] = [encoder.embeddings, *encoder.blocks]
-    lowest = [weight for layer in stack[: lowest_blocks and lowest_blocks + 1] for weight in layer.trainable_weights]
+    inputs = [encoder.embeddings, *encoder.input_layers()]
+    stack: list[keras.Layer] = [*inputs, *encoder.blocks, *filter(None, [encoder.final_norm])]
+    count = lowest_blocks and lowest_blocks + len(inputs)
+    lowest = [weight for layer in stack[:count] for weight in layer.trainable_weights]
     adapters = set(map(id, encoder.adapter_weights()))
     adapted = [
         weight for layer in stack for weight in layer.trainable_weights if adapters and id(weight) not in adapters

@@ -1,5 +1,7 @@
 """Heads: the layers from the encoder's output to a task's logits."""
 
+from collections.abc import Callable
+
 import keras
 import tensorflow as tf
 
@@ -45,9 +47,12 @@ class DenseHead(Head):
 
     stored_name = "classifier"
 
-    def __init__(self, config: BertConfig, outputs: int) -> None:
+    def __init__(
+        self, config: BertConfig, outputs: int, prepare: Callable[[tf.Tensor], tf.Tensor] = lambda hidden: hidden
+    ) -> None:
+        """`prepare` is the encoder's part of the head, if it has one."""
         super().__init__()
-        self.config = config
+        self.config, self._prepare = config, prepare
         self.rate = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
         self.dense = Dense(config.hidden_size, outputs, config, dtype="float32", name=self.stored_name)
 
@@ -58,7 +63,7 @@ class DenseHead(Head):
     def inputs(self, encoded: Grids, features: Grids) -> tf.Tensor:
         """Those of the dense layer."""
         hidden = encoded["sequence_output"]
-        return tf.gather_nd(hidden, tf.where(features["wanted"])) if "wanted" in features else hidden
+        return self._prepare(tf.gather_nd(hidden, tf.where(features["wanted"])) if "wanted" in features else hidden)
 
     def is_untrained(self) -> bool:
         """Only such a head has a bias of exactly 0."""
@@ -71,18 +76,12 @@ class DenseHead(Head):
 class PooledHead(DenseHead):
     """One dense layer on the pooled `[CLS]` state, or on the tokens' mean scaled to length 1: `[batch, outputs]`."""
 
-    def __init__(self, config: BertConfig, outputs: int, pooling: str = "cls") -> None:
-        super().__init__(config, outputs)
-        self.pooling = pooling
+    def __init__(self, encoder: Encoder, outputs: int, pooling: str = "cls") -> None:
+        super().__init__(encoder.config, outputs)
+        self.pooling, self._summary_columns = pooling, encoder.summary_columns
 
     def positions(self, features: Grids) -> tf.Tensor | None:
-        if self.pooling == "mean":
-            return None
-        if not self.config.is_decoder:
-            return tf.zeros_like(features["token_ids"][:, :1])
-        # Reading left to right, only the last token has seen the whole text.
-        lengths = tf.reduce_sum(tf.cast(tf.cast(features["padding_mask"], tf.bool), tf.int32), axis=1)
-        return tf.maximum(lengths[:, None] - 1, 0)
+        return None if self.pooling == "mean" else self._summary_columns(features)
 
     def inputs(self, encoded: Grids, features: Grids) -> tf.Tensor:
         if self.pooling == "cls":
@@ -90,7 +89,7 @@ class PooledHead(DenseHead):
         return tf.nn.l2_normalize(tf.reduce_sum(tf.cast(encoded["sequence_output"], tf.float32), axis=1), axis=1)
 
     def where_read(self, states: tf.Tensor, features: Grids) -> tf.Tensor:
-        if self.pooling == "cls":
+        if self.positions(features) is not None:
             return states
         counts = tf.reduce_sum(tf.cast(features["padding_mask"], tf.float32), axis=1)
         return tf.reduce_sum(states, axis=1, keepdims=True) / tf.reshape(counts, [-1, 1, 1, 1])
@@ -100,12 +99,13 @@ class MaskedTokenHead(Head):
     """Predicts tokens from their hidden states. The output matrix is the encoder's token table."""
 
     def __init__(self, encoder: Encoder, inputs: int | None = None) -> None:
-        """`inputs` is the width of the hidden states, if it is not that of the table."""
+        """`inputs` is the width of the hidden states, if they are another encoder's."""
         super().__init__()
         config, self._table = encoder.config, encoder.token_table
-        size = config.hidden_size
-        self.transform = Dense(inputs or size, size, config, config.hidden_act, dtype="float32")
-        self.norm = LayerNorm(config, dtype="float32")
+        size, activation = config.embedding_width, encoder.parts.head_activation or config.hidden_act
+        inputs = inputs or config.hidden_size
+        self.transform = Dense(inputs, size, config, activation, config.has_biases, dtype="float32")
+        self.norm = LayerNorm(config, size, dtype="float32")
         self.bias = self.add_weight((config.vocab_size,), "zeros", name="bias", autocast=False)
 
     def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:

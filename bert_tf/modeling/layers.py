@@ -77,6 +77,12 @@ def _initializer(config: BertConfig) -> keras.initializers.Initializer:
     return keras.initializers.TruncatedNormal(stddev=deviation) if deviation else keras.initializers.Zeros()
 
 
+def _zeros(size: int) -> tf.Tensor:
+    """In place of a bias that a layer lacks, for the fused kernels that must be given one."""
+    with tf.init_scope():
+        return tf.zeros([size])
+
+
 def set_policy(root: keras.Layer, policy: str | keras.DTypePolicy) -> None:
     """Keras passes no dtype policy down."""
     for layer in sublayers(root):
@@ -84,18 +90,26 @@ def set_policy(root: keras.Layer, policy: str | keras.DTypePolicy) -> None:
 
 
 class Dense(keras.Layer):
-    def __init__(self, inputs: int, outputs: int, config: BertConfig, activation: str = "linear", **kwargs: object):
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        config: BertConfig,
+        activation: str = "linear",
+        has_bias: bool = True,
+        **kwargs: object,
+    ):
         super().__init__(**kwargs)
-        self.activation = activation
+        self.activation, self.has_bias = activation, has_bias
         self.kernel = self.add_weight((inputs, outputs), _initializer(config), name="kernel")
-        self.bias = self.add_weight((outputs,), "zeros", name="bias")
+        self.bias = self.add_weight((outputs,), "zeros", name="bias") if has_bias else _zeros(outputs)
         self.adapter: Adapter | None = None
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
         product = tf.matmul(hidden, self.kernel)
         if self.adapter is not None:
             product += self.adapter(hidden)
-        return dense(product, self.bias, self.activation)
+        return dense(product, self.bias, self.activation) if self.has_bias else ACTIVATIONS[self.activation](product)
 
     def on_grid(self, hidden: tf.Tensor) -> tf.Tensor:
         """For `[batch, length, hidden]`."""
@@ -103,22 +117,36 @@ class Dense(keras.Layer):
         return tf.reshape(self(tf.reshape(hidden, [-1, inputs])), [tf.shape(hidden)[0], tf.shape(hidden)[1], outputs])
 
 
+class Activation(keras.Layer):
+    """One that no dense layer applies. It is a layer so that an export can put another form in its place."""
+
+    def __init__(self, activation: str, **kwargs: object) -> None:
+        super().__init__(**kwargs)
+        self.activation, self.built = activation, True
+
+    def call(self, hidden: tf.Tensor) -> tf.Tensor:
+        return ACTIVATIONS[self.activation](hidden)
+
+
 class Embedding(keras.Layer):
-    def __init__(self, count: int, config: BertConfig, **kwargs: object) -> None:
+    def __init__(self, count: int, config: BertConfig, size: int | None = None, **kwargs: object) -> None:
         super().__init__(**kwargs)
         # Mixed precision casts the rows that were read, not the whole table.
-        self.table = self.add_weight((count, config.hidden_size), _initializer(config), name="table", autocast=False)
+        shape = (count, size or config.hidden_size)
+        self.table = self.add_weight(shape, _initializer(config), name="table", autocast=False)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.gather(self.table.value, ids), self.compute_dtype)
 
 
 class LayerNorm(keras.Layer):
-    def __init__(self, config: BertConfig, **kwargs: object) -> None:
+    def __init__(self, config: BertConfig, size: int | None = None, **kwargs: object) -> None:
         super().__init__(**kwargs)
-        self.epsilon = config.layer_norm_eps
-        self.gamma = self.add_weight((config.hidden_size,), "ones", name="gamma", autocast=False)
-        self.beta = self.add_weight((config.hidden_size,), "zeros", name="beta", autocast=False)
+        self.epsilon, size = config.layer_norm_eps, size or config.hidden_size
+        self.gamma = self.add_weight((size,), "ones", name="gamma", autocast=False)
+        self.beta = (
+            self.add_weight((size,), "zeros", name="beta", autocast=False) if config.has_biases else _zeros(size)
+        )
 
     def call(self, hidden: tf.Tensor) -> tf.Tensor:
         return normalize(hidden, self.gamma, self.beta, self.epsilon)

@@ -135,7 +135,9 @@ def lay_out(rows: Sequence[PackedRow], length: int, template: Template) -> dict[
             starts[row, number], labels[row, number], example_ids[row, at:end] = at, example.label, number + 1
             parts = [start, pieces[0], stop] if len(pieces) == 1 else [start, pieces[0], middle, pieces[1], stop]
             np.concatenate(parts, out=token_ids[row, at:end])
-            segment_ids[row, at + template.second_column(len(pieces[0])) : end] = 1
+            segment_ids[row, at + template.second_column(len(pieces[0])) : end] = template.second_segment
+            if template.last_segment:
+                segment_ids[row, end - 1] = template.last_segment
             at = end
     grids = {"token_ids": token_ids, "segment_ids": segment_ids, "example_ids": example_ids}
     return grids | {"starts": starts, "labels": labels}

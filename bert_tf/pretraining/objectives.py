@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 import keras
 import tensorflow as tf
 
-from bert_tf.checkpoints.encoder import block_layers
+from bert_tf.checkpoints.architectures import DISCRIMINATOR
+from bert_tf.checkpoints.encoder import stack_layers, weights_of
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.heads import MaskedTokenHead, Weights, layer_weights
@@ -89,7 +90,7 @@ class ReplacedTokens(Objective):
 
     loss_weights: ClassVar[dict[str, float]] = {"rtd": 50.0}
     target_names = ("mlm", "rtd")
-    transformers_head = "Model"
+    transformers_head = DISCRIMINATOR
 
     def __init__(self, encoder: Encoder, recipe: PretrainingRecipe) -> None:
         super().__init__()
@@ -114,9 +115,9 @@ class ReplacedTokens(Objective):
         return {"mlm": (logits, targets["mlm"]), "rtd": (tf.concat([tf.zeros_like(odds), odds], -1), is_replaced)}
 
     def heads(self) -> dict[str, Weights]:
-        layers = {"embeddings_project": self.generator.projection, **block_layers(self.generator)}
-        generator = {key: weight for name in layers for key, weight in layer_weights(name, layers[name]).items()}
-        generator |= self.tokens.named_weights()
+        layers = stack_layers(self.generator)
+        layers["embeddings_project"] = layers.pop("encoder.projection")
+        generator = weights_of(layers) | self.tokens.named_weights()
         return {
             "generator": {f"generator.{name}": weight for name, weight in generator.items()},
             "replaced-token": layer_weights("discriminator_predictions.dense", self.transform)

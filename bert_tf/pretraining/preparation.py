@@ -208,7 +208,8 @@ def _begun(folder: str | Path, corpus: RawCorpus, tokenizer: Tokenizer, parts: i
     stamp = stored or _stamp(corpus, prepared.vocabulary_digest(tokenizer), parts)
     if stamp.vocabulary != prepared.vocabulary_digest(tokenizer):
         raise OtherCorpusError(folder, "vocabulary", f"go on with its own: --vocab {folder}")
-    if not stored and "vocab.txt" in before and prepared.stored_vocabulary(folder).vocabulary != tokenizer.vocabulary:
+    has_tokens = bool({"vocab.txt", "tokenizer.json"} & before)
+    if not stored and has_tokens and prepared.stored_vocabulary(folder).vocabulary != tokenizer.vocabulary:
         raise InputError(f"{folder} holds another vocabulary; give another folder")
     with storage.published(folder, STAMP) as local:
         write_vocabulary(local, tokenizer.vocabulary, tokenizer.config)

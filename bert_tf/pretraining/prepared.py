@@ -20,6 +20,7 @@ from bert_tf.schema import formats
 from bert_tf.schema.formats import VOCABULARY_FILES, is_prepared
 from bert_tf.settings import fill_settings, stable_values
 from bert_tf.tokenization.tokenizer import Tokenizer
+from bert_tf.tokenization.vocabulary import FIRST_SETTINGS
 
 _FEATURES = {
     "document": tf.io.FixedLenFeature([], tf.int64),
@@ -28,10 +29,6 @@ _FEATURES = {
 }
 
 STAMP = formats.CORPUS.stamp
-_FIRST_SETTINGS = (
-    *("do_lower_case", "strip_accents", "tokenize_chinese_chars"),
-    *("pad_token", "unk_token", "cls_token", "sep_token", "mask_token"),
-)
 _SHOWN_TOKENS = 40
 
 
@@ -150,7 +147,7 @@ class PreparedCorpus:
         if missing := [part for part in range(stamp.parts) if part_file(part) not in names]:
             raise InputError(f"{folder} is unfinished; run `bert-tf prepare` again for part {listing(missing)}")
         self.shards = [shard for part in range(stamp.parts) for shard in read_part(folder, part)]
-        if lost := {*VOCABULARY_FILES, *(shard.name for shard in self.shards)} - names:
+        if lost := {*formats.vocabulary_files(names), *(shard.name for shard in self.shards)} - names:
             raise InputError(f"{folder} lacks {listing(sorted(lost), 3)}; run `bert-tf prepare` again")
         self.tokenizer = stored_vocabulary(folder)
         if vocabulary_digest(self.tokenizer) != stamp.vocabulary:
@@ -208,7 +205,7 @@ def stored_vocabulary(folder: str | Path) -> Tokenizer:
 
 def vocabulary_digest(tokenizer: Tokenizer) -> str:
     config = dataclasses.replace(tokenizer.config, strip_accents=tokenizer.config.strips_accents)
-    return digest([tokenizer.vocabulary, stable_values(config, _FIRST_SETTINGS)])
+    return digest([tokenizer.vocabulary, stable_values(config, FIRST_SETTINGS)])
 
 
 def file_checksum(path: str) -> str:

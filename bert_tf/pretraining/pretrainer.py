@@ -12,8 +12,17 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from bert_tf.checkpoints.architectures import family_of, format_config
-from bert_tf.checkpoints.encoder import BertEncoder, encoder_weights, restore, stored_tensors, write_folder
+from bert_tf.checkpoints.architectures import DISCRIMINATOR, POOLER
+from bert_tf.checkpoints.encoder import (
+    BertEncoder,
+    as_arrays,
+    encoder_weights,
+    pooler_weights,
+    restore,
+    stored_tensors,
+    write_folder,
+)
+from bert_tf.checkpoints.families import BERT, ELECTRA, family_of, format_config
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.sentence_transformers import kept_embedder
 from bert_tf.errors import InputError, listing, log
@@ -60,12 +69,13 @@ class Pretrainer(Trainer):
             raise InputError(
                 f"the vocabulary needs {tokenizer.config.mask_token}, and at most {config.vocab_size} tokens"
             )
-        if recipe.pair_task != "none" and (encoder.pooler is None or config.type_vocab_size < 2):
+        if recipe.pair_task != "none" and (
+            encoder.pooler is None or config.type_vocab_size < 2 or not tokenizer.template.second_segment
+        ):
             raise InputError('this encoder cannot tell two sentences apart; use sentence_task "none"')
         if config.is_decoder != (recipe.objective == "left_to_right"):
             raise InputError('the objective "left_to_right" and an encoder with is_decoder go together')
-        if encoder.pooler is not None:
-            encoder.pooler.trainable = recipe.pair_task != "none"
+        encoder.train_pooler(recipe.pair_task != "none")
         self.encoder, self.tokenizer, self.recipe = encoder, tokenizer, recipe
         self.objective = OBJECTIVE_TYPES[recipe.objective](encoder, recipe)
         kinds = [f"{name}_{kind}" for name in self.objective.target_names for kind in ("loss", "accuracy")]
@@ -87,26 +97,37 @@ class Pretrainer(Trainer):
         return cls(BertEncoder(new_config(recipe, changes, len(tokenizer.vocabulary))), tokenizer, recipe)
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: str | Path, recipe: RecipeSource = "domain", **changes: Setting) -> Self:
+    def from_pretrained(
+        cls,
+        name_or_folder: str | Path,
+        recipe: RecipeSource = "domain",
+        *,
+        added_tokens: Sequence[str] = (),
+        **changes: Setting,
+    ) -> Self:
         """Go on from a pretrained model. It keeps its objective unless another is given, and the heads that it has.
 
         Args:
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
             recipe: A `PretrainingRecipe`, a TOML file or a shipped name.
+            added_tokens: Words or markers to add to the vocabulary, each as one token.
             changes: Any field of `PretrainingRecipe` but `size`, such as `mask_unit="word"`.
         """
-        checkpoint, recipe = Checkpoint(name_or_folder), resolved(recipe, changes)
+        checkpoint, recipe = Checkpoint(name_or_folder, added_tokens=added_tokens), resolved(recipe, changes)
         if changes.get("size"):
             raise InputError(f"size is for a new model, but {name_or_folder} has its own")
-        has_pairs = family_of(checkpoint.config).pretrains_pooler
+        family = family_of(checkpoint.config)
         if not changes.get("objective") and (recipe.objective, recipe.sentence_task) == ("masked", None):
             stored = "left_to_right" if checkpoint.config.is_decoder else checkpoint.settings.get("objective", "masked")
-            pairs = checkpoint.settings.get("sentence_task", None if has_pairs else "none")
+            pairs = checkpoint.settings.get("sentence_task", None if family.pretrains_pooler else "none")
             recipe = dataclasses.replace(recipe, objective=stored, sentence_task=pairs)
-        recipe.within(checkpoint.config.max_position_embeddings, _given(changes))
+        recipe.within(checkpoint.config.position_count, _given(changes))
         checkpoint.config = dataclasses.replace(checkpoint.config, is_decoder=recipe.objective == "left_to_right")
-        encoder = BertEncoder.from_checkpoint(checkpoint, pooler=has_pairs)
-        model = cls(encoder, Tokenizer.from_pretrained(checkpoint.folder), recipe)
+        pooler = family.has_pooler and (
+            family.pretrains_pooler or recipe.pair_task != "none" or checkpoint.has_layer(POOLER)
+        )
+        encoder = BertEncoder.from_checkpoint(checkpoint, pooler)
+        model = cls(encoder, Tokenizer(*checkpoint.vocabulary), recipe)
         _check_vocab_size(changes, model.tokenizer)
         model._embedder_files = json.dumps(kept_embedder(checkpoint.folder, checkpoint.config))
         for head, weights in model.objective.heads().items():
@@ -174,7 +195,7 @@ class Pretrainer(Trainer):
             checkpoints = None
             if checkpoint_folder:
                 sizes = {
-                    name: value for name, value in vars(self.encoder.config).items() if name != "trained_positions"
+                    name: value for name, value in self.encoder.config.stated().items() if name != "trained_positions"
                 }
                 own = {"model": self.encoder.origin, "sizes": sizes, "has_dev": dev is not None}
                 settings = recipe.deciding() | own | {"seed": seed, "the corpus's checksum": prepared.checksum}
@@ -210,7 +231,11 @@ class Pretrainer(Trainer):
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, for fine-tuning or for more pretraining. transformers reads it too."""
-        config, recipe = self.encoder.config, self.recipe
+        config, recipe, head = self.encoder.config, self.recipe, self.objective.transformers_head
+        if head == DISCRIMINATOR and family_of(config) is BERT and self.encoder.origin is None:
+            config = dataclasses.replace(config, model_type=ELECTRA.model_type)  # They differ only in their heads.
+        untrained = {} if family_of(config).has_pooler else pooler_weights(self.encoder)
+        weights = {name: weight for name, weight in self.named_weights().items() if name not in untrained}
         settings, embedder = (
             {"objective": recipe.objective, "sentence_task": recipe.pair_task},
             json.loads(self._embedder_files),
@@ -218,9 +243,9 @@ class Pretrainer(Trainer):
         length = embedder.get(ENCODING_FILE, {}).get("max_seq_length", config.usable_positions)
         write_folder(
             folder,
-            stored_tensors(self.named_weights(), config),
+            stored_tensors(as_arrays(weights), config, head),
             self.tokenizer,
-            {"config.json": format_config(config, self.objective.transformers_head)} | embedder,
+            {"config.json": format_config(config, head)} | embedder,
             settings | {"max_length": length},
         )
 
@@ -281,15 +306,15 @@ class Pretrainer(Trainer):
         ]:
             raise InputError(f"{listing(fixed)} must be given when the model is made")
         _check_vocab_size(changes, self.tokenizer)
-        return recipe.within(self.encoder.config.max_position_embeddings, _given(changes))
+        return recipe.within(self.encoder.config.position_count, _given(changes))
 
 
 def new_config(recipe: PretrainingRecipe, changes: Settings, vocab_size: int) -> BertConfig:
     """It has positions for the recipe's longest rows, unless its size states a number of its own."""
     config = BertConfig.from_size(recipe.size, vocab_size=vocab_size, is_decoder=recipe.objective == "left_to_right")
     if config.max_position_embeddings == BertConfig.max_position_embeddings < recipe.max_length:
-        config = dataclasses.replace(config, max_position_embeddings=recipe.max_length)
-    recipe.within(config.max_position_embeddings, _given(changes))
+        config = dataclasses.replace(config, max_position_embeddings=recipe.max_length + config.first_position)
+    recipe.within(config.position_count, _given(changes))
     return config
 
 

@@ -92,7 +92,8 @@ class LiteModel(Predictor):
         if not 1 <= length <= len(token_ids) == len(segment_ids):
             raise InputError("each row needs a length from 1 to its width, and a segment id for each token id")
         tokens, segments = token_ids[:length].tolist(), segment_ids[:length].tolist()
-        if min(tokens) < 0 or max(tokens) >= self._tokenizer.size or not set(segments) <= {0, 1}:
+        known = {0, 1, self._tokenizer.template.last_segment}
+        if min(tokens) < 0 or max(tokens) >= self._tokenizer.size or not set(segments) <= known:
             raise InputError(f"token ids must be from 0 to {self._tokenizer.size - 1}, and segment ids 0 or 1")
         return tokens, segments
 
@@ -156,7 +157,7 @@ class Flatbuffer:
 
 def consistent_tokenizer(folder: Path, flatbuffer: Path, settings: Settings) -> PythonTokenizer:
     """The folder's tokenizer, if it fits the flatbuffer and the settings, and the weights are finite."""
-    for name in ("vocab.txt", "tokenizer_config.json"):
+    for name in formats.vocabulary_files(storage.names_in(folder)):
         if not (folder / name).is_file():
             raise InputError(f"{folder} is incomplete: it lacks {name}")
     with flatbuffer.open("rb") as file:

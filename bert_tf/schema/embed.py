@@ -113,12 +113,17 @@ class Embedding(Task):
         compare = _SIMILARITIES[self.similarity]
         return found.searched(lambda some: np.stack([compare(query[None], passages) for query in queries[some]]))
 
+    @property
+    def prompt_gap(self) -> str:
+        """The space at the prompt's end. BPE makes it part of the text's first token."""
+        return self.prompt[len(self.prompt.rstrip()) :]
+
     def agreement(self, expected: list[Row], found: list[Row]) -> float:
         return float(cosines(*(np.array([row["embedding"] for row in rows]) for rows in (expected, found))).mean())
 
     def answer_row(self, tokenizer: "PythonTokenizer", signature: str, row: Row) -> RowAnswer:
         """The flatbuffer puts the prompt in front, which leaves less room for the text."""
-        prompt = tokenizer.read_start(self.prompt.encode()) if self.prompt else []
-        tokens, is_cut = tokenizer.fit([row["text"]], self.max_length - len(prompt))
+        prompt = tokenizer.read_start(self.prompt.rstrip().encode()) if self.prompt else []
+        tokens, is_cut = tokenizer.fit([self.prompt_gap.encode() + row["text"]], self.max_length - len(prompt))
         [outputs] = yield [tokens]
         return outputs | {"truncated": is_cut}

@@ -1,6 +1,7 @@
 """The likeliest tokens for each `[MASK]` in a text."""
 
 import dataclasses
+import re
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 
 MASKED_SHARE = 0.15
+MASK = "[MASK]"  # Every model takes it, beside its own.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,8 +82,10 @@ class MaskFilling(Task):
         return enumerate(guesses[0] for guesses in answer["tokens"])
 
     def answer_row(self, tokenizer: "PythonTokenizer", signature: str, row: Row) -> RowAnswer:
-        parts = row["text"][:MAX_READ_BYTES].split(tokenizer.mask_token.encode())
-        ids = [token for part in parts for token in (self.mask_id, *tokenizer.read_start(part))]
+        masks = f"{re.escape(MASK)}|{re.escape(tokenizer.mask_token)}"
+        *before, last = re.split(masks, row["text"][:MAX_READ_BYTES].decode(errors="replace"))
+        parts = [*map(str.rstrip, before), last]  # A mask stands for a word with its space.
+        ids = [token for part in parts for token in (self.mask_id, *tokenizer.split(part).ids)]
         tokens, is_cut = tokenizer.fit([row["text"]], self.max_length, [ids[1:]])
         [outputs] = yield [tokens]
         return outputs | {"truncated": is_cut}

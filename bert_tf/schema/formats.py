@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import fnmatch
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from bert_tf import storage
@@ -13,7 +13,7 @@ from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has, is_x86
 from bert_tf.settings import Settings, read_json, write_json
 
 STAMP = "bert_tf.json"
-VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
+VOCABULARY_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json")
 
 MODEL_FILE = "model.tflite"
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
@@ -134,7 +134,7 @@ class Kind(enum.StrEnum):
 _SIGNS = [
     (Kind.TFLITE, [MODEL_FILE]),
     (Kind.SAVED_MODEL, ["saved_model.pb*"]),
-    (Kind.CORPUS, [CORPUS.stamp, "vocab.txt"]),
+    *((Kind.CORPUS, [CORPUS.stamp, name]) for name in ("vocab.txt", "tokenizer.json")),
     (Kind.MODEL, [STAMP, "config.json", "model*.safetensors"]),
     (Kind.ADAPTER, [STAMP, "config.json", "adapter_model.safetensors"]),
     (Kind.FOREIGN, ["config.json"]),
@@ -156,6 +156,11 @@ def kind_of(folder: str | Path) -> Kind | None:
         {"saved_model.pb", MODEL_FILE} & set(storage.names_in(each)) for each in versions(folder).values()
     )
     return Kind.VERSIONS if is_base_path else None
+
+
+def vocabulary_files(names: Collection[str]) -> tuple[str, str]:
+    """Those that a tokenizer needs in a folder that we wrote, and that now has these files."""
+    return "tokenizer.json" if "tokenizer.json" in names else "vocab.txt", "tokenizer_config.json"
 
 
 def model_files_in(folder: str | Path) -> list[str]:

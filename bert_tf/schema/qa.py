@@ -85,7 +85,7 @@ class QuestionAnswering(Task):
         return [answer["answer"]]
 
     def answer_row(self, tokenizer: "PythonTokenizer", signature: str, row: Row) -> RowAnswer:
-        asked, pieces = tokenizer.read_start(row["question"]), tokenizer.all_pieces(row["context"])
+        asked, pieces = tokenizer.read_start(row["question"]), tokenizer.with_words(row["context"])
         kept, rows, shifts = tokenizer.question_rows(asked, pieces.ids, self.max_length)
         spans = np.array([each["span"] for each in (yield rows)])  # The fields of the model's `Spans`, for each window.
         first, last, score, null_score, normalizer = spans[best := spans[:, 2].argmax()]
@@ -94,6 +94,7 @@ class QuestionAnswering(Task):
         start = end = 0
         if is_answered:
             start, end = pieces.start[shifts[best] + int(first)], pieces.end[shifts[best] + int(last)]
+        start, end = (start, end) if start < end else (0, 0)  # The span may be all whitespace.
         found = tokenizer.cut_spans(row["context"], np.array([start]), np.array([end]))
         return {
             **{name: values[0] for name, values in zip(("answer", "start", "end"), found, strict=True)},

@@ -270,7 +270,7 @@ class TextTask(Task):
 
     @classmethod
     def published_settings(cls, checkpoint: "Checkpoint") -> Settings:
-        has_one_segment = checkpoint.config.type_vocab_size == 1
+        has_one_segment = checkpoint.config.type_vocab_size == 1 and checkpoint.marks_segments
         return super().published_settings(checkpoint) | ({"pairs": False} if has_one_segment else {})
 
     def for_data(self, columns: Mapping[str, object]) -> Self:

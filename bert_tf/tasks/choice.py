@@ -40,7 +40,7 @@ class MultipleChoice(TaskModel[Choosing]):
     evaluates_answers = False
 
     def new_head(self) -> Head:
-        return ChoiceHead(self.encoder.config, 1)
+        return ChoiceHead(self.encoder, 1)
 
     def tokenize(self, context: tf.Tensor, choices: tf.Tensor, choice_count: tf.Tensor) -> Features:  # type: ignore[override]
         """A row of tokens for each choice; and, with a row for each context, `choice_mask` and `truncated`."""

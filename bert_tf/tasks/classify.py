@@ -45,6 +45,7 @@ class TextClassifier(TaskModel[Classification]):
         pairs: bool | None = None,
         threshold: float | None = None,
         pooling: str | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load a classifier, or a pretrained encoder to fine-tune as one.
 
@@ -56,12 +57,13 @@ class TextClassifier(TaskModel[Classification]):
             pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
             threshold: Below this score, the label is "none of these". By default the stored one, or 0.
             pooling: "cls" or "mean". By default the stored head's; `fit` chooses for a new one.
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
         settings = given(labels=labels, max_length=max_length, pairs=pairs, threshold=threshold, pooling=pooling)
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
-        return PooledHead(self.encoder.config, len(self.labels), self.task.pooling)
+        return PooledHead(self.encoder, len(self.labels), self.task.pooling)
 
     def decode(self, values: tf.Tensor, features: Features) -> Answers:
         probabilities = tf.nn.softmax(values)

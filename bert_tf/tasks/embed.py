@@ -1,5 +1,6 @@
 """The model that gives a whole text one vector."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -152,6 +153,7 @@ class TextEmbedder(TaskModel[Embedding]):
         include_prompt: bool | None = None,
         truncate_dim: int | None = None,
         similarity: str | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load any encoder as an embedder. What is left out is as the model's files state it.
 
@@ -165,6 +167,7 @@ class TextEmbedder(TaskModel[Embedding]):
             include_prompt: Whether the pooling covers the prompt's tokens.
             truncate_dim: Keep only this many numbers of each embedding.
             similarity: How `score` compares two embeddings: "cosine", "dot", "euclidean" or "manhattan".
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
         settings = given(
             max_length=max_length,
@@ -176,16 +179,17 @@ class TextEmbedder(TaskModel[Embedding]):
             truncate_dim=truncate_dim,
             similarity=similarity,
         )
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
         prompt = self.task.prompt
-        pieces = self.tokenizer.splitter(tf.constant([prompt, "a", f"{prompt}a"]))
-        alone, text, together = np.split(pieces.ids.numpy(), pieces.row_splits[1:-1])
+        texts = [prompt, prompt.rstrip(), f"{self.task.prompt_gap}a", f"{prompt}a"]
+        pieces = self.tokenizer.splitter(tf.constant(texts))
+        whole, alone, text, together = np.split(pieces.ids.numpy(), pieces.row_splits[1:-1])
         if [*alone, *text] != [*together]:
             raise InputError(f"the prompt {prompt!r} would run into a text's first word; end it with a space")
         self._prompt_ids = alone
-        skipped = len(self.tokenizer.template.start) + len(alone) if prompt and not self.task.include_prompt else 0
+        skipped = len(self.tokenizer.template.start) + len(whole) if prompt and not self.task.include_prompt else 0
         return PoolingHead(self.encoder.config, self.task, skipped)
 
     @property
@@ -196,7 +200,8 @@ class TextEmbedder(TaskModel[Embedding]):
         return {"embedding": values}
 
     def tokenize(self, **inputs: tf.Tensor) -> Features:
-        return self._prompted(super().tokenize(**inputs))
+        gap = self.task.prompt_gap
+        return self._prompted(super().tokenize(**{name: gap + text if gap else text for name, text in inputs.items()}))
 
     def tokens_from_ids(self, **ids: tf.Tensor) -> Features:
         return self._prompted(super().tokens_from_ids(**ids))

@@ -1,6 +1,6 @@
 """The model that returns fixed hidden states for each word or token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -54,6 +54,7 @@ class FeatureExtractor(TaskModel[Extraction]):
         max_length: int | None = None,
         layers: str | None = None,
         unit: str | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load any encoder to extract features with.
 
@@ -62,9 +63,10 @@ class FeatureExtractor(TaskModel[Extraction]):
             max_length: The tokens in a window. By default, all that the model has positions for.
             layers: "last", "sum_last_four", "concat_last_four", or numbers to concatenate, as in "0,6,-1".
             unit: Whether a raw text gets a vector for each "word", the default, or for each "token".
+            added_tokens: Words or markers to add to the vocabulary, each as one token.
         """
         settings = given(max_length=max_length, layers=layers, unit=unit)
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
         return FeatureHead(self.encoder.config, self.task.layers)

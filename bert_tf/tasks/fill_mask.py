@@ -1,6 +1,7 @@
 """The model that guesses masked tokens."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -10,11 +11,14 @@ import tensorflow as tf
 from bert_tf.errors import InputError
 from bert_tf.modeling.heads import Head, MaskedTokenHead
 from bert_tf.modeling.layers import Dropout
-from bert_tf.schema.fill_mask import MaskFilling
+from bert_tf.schema.fill_mask import MASK, MaskFilling
 from bert_tf.settings import given
 from bert_tf.tasks.fitting import KerasLoss, token_crossentropy
 from bert_tf.tasks.model import Answers, TaskModel
 from bert_tf.tokenization import ragged
+from bert_tf.tokenization.added_tokens import AddedTokens
+from bert_tf.tokenization.pipeline import AddedToken
+from bert_tf.tokenization.text import Text
 from bert_tf.tokenization.tokenizer import Features, read_start
 from bert_tf.training.batching import Batch, Data, mapped
 from bert_tf.training.masking import mask_tokens
@@ -50,7 +54,12 @@ class MaskFiller(TaskModel[MaskFilling]):
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | Path, *, max_length: int | None = None, top_k: int | None = None
+        cls,
+        name_or_folder: str | Path,
+        *,
+        max_length: int | None = None,
+        top_k: int | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load a pretrained model with its masked-token head.
 
@@ -58,9 +67,10 @@ class MaskFiller(TaskModel[MaskFilling]):
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
             max_length: Tokens that the encoder reads at once. By default, all that it has positions for.
             top_k: The guesses for each mask; 5 by default.
+            added_tokens: Words or markers to add to the vocabulary, each as one token.
         """
         settings = given(max_length=max_length, top_k=top_k)
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
         tokenizer = self.tokenizer
@@ -84,7 +94,7 @@ class MaskFiller(TaskModel[MaskFilling]):
         scores, ids = tf.split(values, 2, axis=1)
         ids, count = tf.cast(ids, tf.int32), ragged.count_true(features["wanted"])
         return {
-            "tokens": ragged.padded_names(self.tokenizer.vocabulary, ids, count),
+            "tokens": ragged.padded_names(self.tokenizer.spellings, ids, count),
             "token_ids": ragged.padded(ids, count),
             "scores": ragged.padded(scores, count),
             "count": count,
@@ -96,16 +106,11 @@ class MaskFiller(TaskModel[MaskFilling]):
 
     def answer(self, text: tf.Tensor) -> Answers:  # type: ignore[override]
         """The one place where a typed special token is not text."""
-        parts = tf.strings.split(read_start(text), self.tokenizer.config.mask_token).with_row_splits_dtype(tf.int32)
-        pieces = self.tokenizer.splitter(parts.values)
-        has_mask = tf.cast(ragged.spread(ragged.row_counts(parts.row_splits))[1] > 0, tf.int32)  # Before the part.
-        sizes = ragged.row_counts(pieces.row_splits) + has_mask
-        part, place = ragged.spread(sizes)
-        place -= tf.gather(has_mask, part)
-        sources = tf.where(place < 0, 0, tf.gather(pieces.row_splits, part) + place + 1)
-        ids = tf.gather(tf.concat([[self.task.mask_id], pieces.ids], axis=0), sources)
-        row_splits = tf.gather(ragged.row_splits(sizes), parts.row_splits)
-        return self.answer_from_tokens(self.tokenizer.truncate([text], [(ids, row_splits)], self.max_length))
+        names = dict.fromkeys((MASK, self.tokenizer.config.mask_token))
+        masks = [AddedToken(self.task.mask_id, name, lstrip=True) for name in names]
+        pieces = AddedTokens(masks, self.tokenizer.splitter.split)(Text.decode(read_start(text)))
+        tokens = self.tokenizer.truncate([text], [(pieces.ids, pieces.row_splits)], self.max_length)
+        return self.answer_from_tokens(tokens)
 
     def compile(
         self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object

@@ -259,7 +259,7 @@ class FineTuning:
         model, recipe = self._model, self._recipe
         own: Settings = {
             "model": model.encoder.origin,
-            "sizes": vars(model.encoder.config),
+            "sizes": model.encoder.config.stated(),
             "keep_best": scores and scores.keep_best,
         }
         if scores and scores.keep_best and scores.data:

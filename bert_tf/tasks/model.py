@@ -14,22 +14,25 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from bert_tf import storage
-from bert_tf.checkpoints.architectures import POOLER, family_of, format_config
 from bert_tf.checkpoints.encoder import (
     BertEncoder,
+    as_arrays,
     block_layers,
     describe_adapter,
     encoder_weights,
+    pooler_weights,
     restore,
     stored_tensors,
     write_folder,
 )
+from bert_tf.checkpoints.families import family_of, format_config
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.sentence_transformers import describe_head
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG
 from bert_tf.devices import exact_float32
 from bert_tf.errors import InputError
-from bert_tf.modeling.heads import DenseHead, Head, PooledHead, Weights, layer_weights
+from bert_tf.modeling.config import Parts
+from bert_tf.modeling.heads import DenseHead, Head, PooledHead, Weights
 from bert_tf.modeling.layers import Dropout, set_policy
 from bert_tf.runtime.predictor import Predictor, Verbosity
 from bert_tf.schema.inputs import Arrays, Inputs, Labels, Row, to_numpy
@@ -76,6 +79,7 @@ class TaskModel[TaskType: Task](Trainer):
     # Whether a row has a list of targets, some IGNORED, and the loss is the mean over the others.
     has_token_targets: ClassVar[bool] = False
     has_padded_targets: ClassVar[bool] = False  # Whether those lists vary in length.
+    has_token_head: ClassVar[bool] = False  # Whether a dense layer reads each token.
     adapts_defaults: ClassVar[bool] = False  # Whether a run without a recipe takes its settings from the data.
     _has_stored_head = False
     _new_outputs: _NewOutputs | None = None
@@ -85,10 +89,10 @@ class TaskModel[TaskType: Task](Trainer):
         super().__init__(name=name, dtype="float32")
         if (tokens := len(tokenizer.vocabulary)) > encoder.config.vocab_size:
             raise InputError(f"the vocabulary has {tokens} tokens, but vocab_size is {encoder.config.vocab_size}")
-        if self.reads_pooler(task) and encoder.pooler is None:
+        if (reads_pooler := self.reads_pooler(task, encoder.parts)) and encoder.pooler is None:
             raise InputError(f'the task "{task.name}" needs an encoder with a pooler')
-        if encoder.pooler is not None and not self.reads_pooler(task):
-            encoder.pooler.trainable = False
+        if not reads_pooler:
+            encoder.train_pooler(False)
         set_policy(encoder, "float32")
         self.encoder, self.tokenizer, self.task = encoder, tokenizer, task
         self._check_length(task.max_length)
@@ -110,8 +114,8 @@ class TaskModel[TaskType: Task](Trainer):
     # What it may change.
 
     @classmethod
-    def reads_pooler(cls, task: Task) -> bool | None:
-        return None if task.pools_mean else cls.uses_pooler
+    def reads_pooler(cls, task: Task, parts: Parts) -> bool | None:
+        return None if task.pools_mean else (cls.has_token_head and parts.normalizes_pooler) or cls.uses_pooler
 
     def tokenize(self, **inputs: tf.Tensor) -> Features:
         return self.tokenizer(**inputs, max_length=self.max_length)
@@ -191,7 +195,8 @@ class TaskModel[TaskType: Task](Trainer):
         left = {name: pair for name, pair in self.task.open_settings.items() if name not in settings}
         self.task = dataclasses.replace(self.task, **settings, open_settings=left)
         if "pooling" in settings and self.encoder.pooler is not None:
-            self.head.pooling, self.encoder.pooler.trainable = settings["pooling"], not self.task.pools_mean
+            self.head.pooling = settings["pooling"]
+            self.encoder.train_pooler(not self.task.pools_mean)
         self.forget_traces()
 
     def can_fit_head(self, data: Data) -> bool:
@@ -224,7 +229,8 @@ class TaskModel[TaskType: Task](Trainer):
         return self.task.settings()
 
     def stored_head(self) -> Arrays:
-        return stored_tensors(self._trained_head(), self.encoder.config)
+        """Under our names."""
+        return as_arrays(self._trained_head())
 
     def descriptions(self) -> Settings:
         """The model folder's JSON files for other libraries, by name."""
@@ -235,25 +241,29 @@ class TaskModel[TaskType: Task](Trainer):
     # Loading.
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: str | Path, *, max_length: int | None = None) -> Self:
+    def from_pretrained(
+        cls, name_or_folder: str | Path, *, max_length: int | None = None, added_tokens: Sequence[str] | None = None
+    ) -> Self:
         """Load a model. A stored head is kept if it is for this task, and otherwise a new one is made.
 
         Args:
             name_or_folder: A Hub name, a model folder, or a folder with Google's TF1 checkpoint.
             max_length: Tokens that the encoder reads at once. By default the stored head's, or the task's.
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
-        return cls.from_settings(name_or_folder, given(max_length=max_length))
+        return cls.from_settings(name_or_folder, given(max_length=max_length, added_tokens=added_tokens))
 
     @classmethod
     def from_settings(cls, name_or_folder: str | Path, settings: Settings) -> Self:
-        checkpoint = Checkpoint(name_or_folder)
+        settings = dict(settings)
+        checkpoint = Checkpoint(name_or_folder, added_tokens=settings.pop("added_tokens", ()))
         return cls.assemble(checkpoint, *cls.task_type.for_checkpoint(checkpoint, settings))
 
     @classmethod
     def assemble(cls, checkpoint: Checkpoint, task: Any, keeps_head: bool) -> Self:
-        pooler = cls.reads_pooler(task)
-        pooler = pooler if family_of(checkpoint.config).pretrains_pooler else bool(pooler)
-        model = cls(BertEncoder.from_checkpoint(checkpoint, pooler), Tokenizer.from_pretrained(checkpoint.folder), task)
+        pooler = cls.reads_pooler(task, checkpoint.family.parts)
+        pooler = pooler if family_of(checkpoint.config).has_pooler else bool(pooler)
+        model = cls(BertEncoder.from_checkpoint(checkpoint, pooler), Tokenizer(*checkpoint.vocabulary), task)
         known: dict[str, int] = {}
         if keeps_head:
             restore(checkpoint, model._trained_head())
@@ -303,7 +313,7 @@ class TaskModel[TaskType: Task](Trainer):
         self.change_settings({"max_length": tokens})
 
     def _check_length(self, tokens: int) -> None:
-        if not 5 <= tokens <= (limit := self.encoder.config.max_position_embeddings):
+        if not 5 <= tokens <= (limit := self.encoder.config.position_count):
             raise InputError(f"max_length must be from 5 to this model's {limit} positions, not {tokens}")
 
     def members(self) -> list["TaskModel"]:
@@ -523,16 +533,16 @@ class TaskModel[TaskType: Task](Trainer):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, for `bert_tf.load` and transformers or sentence-transformers. LoRA is merged."""
         encoder = self.merged_copy().encoder if self.encoder.lora_rank else self.encoder
-        weights, (head, descriptions) = encoder_weights(encoder), self._head_and_descriptions()
-        if not family_of(encoder.config).pretrains_pooler:  # It is then part of the head, if that reads it.
-            weights = {name: weight for name, weight in weights.items() if not name.startswith(POOLER)}
-        write_folder(
-            folder, stored_tensors(weights, encoder.config) | head, self.tokenizer, descriptions, self.settings()
-        )
+        weights, (head, kind, descriptions) = encoder_weights(encoder), self._head_and_descriptions()
+        if not family_of(encoder.config).has_pooler:  # It is then part of the head, if that reads it.
+            weights = {name: weight for name, weight in weights.items() if name not in pooler_weights(encoder)}
+        tensors = stored_tensors(as_arrays(weights) | head, encoder.config, kind)
+        write_folder(folder, tensors, self.tokenizer, descriptions, self.settings())
 
     def save_adapter(self, folder: str | Path) -> None:
         """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""
-        head, descriptions = self._head_and_descriptions()
+        head, kind, descriptions = self._head_and_descriptions()
+        head = stored_tensors(head, self.encoder.config, kind)
         tensors, config, fingerprint = describe_adapter(self.encoder, self.encoder.origin, head)
         descriptions |= {ADAPTER_CONFIG: config}
         write_folder(folder, tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint})
@@ -610,17 +620,16 @@ class TaskModel[TaskType: Task](Trainer):
     def _takes_either(self) -> bool:
         return getattr(self.task, "pairs", False) is None
 
-    def _head_and_descriptions(self) -> tuple[Arrays, Settings]:
+    def _head_and_descriptions(self) -> tuple[Arrays, str, Settings]:
         """A head on the mean goes where sentence-transformers finds it. transformers would apply it to `[CLS]`."""
         if not self.task.pools_mean:
-            return self.stored_head(), self.descriptions()
+            return self.stored_head(), self.task.transformers_head, self.descriptions()
         files = describe_head(self.stored_head(), self.task.activation, self.max_length)  # type: ignore[attr-defined]
-        return {}, {"config.json": format_config(self.encoder.config, "Model"), **files}
+        return {}, "Model", {"config.json": format_config(self.encoder.config, "Model"), **files}
 
     def _trained_head(self) -> Weights:
-        return self.head.named_weights() | layer_weights(
-            POOLER, self.encoder.pooler if self.reads_pooler(self.task) else None
-        )
+        reads_pooler = self.reads_pooler(self.task, self.encoder.parts)
+        return self.head.named_weights() | (pooler_weights(self.encoder) if reads_pooler else {})
 
 
 def input_specs(request: Arrays) -> dict[str, tf.TensorSpec]:

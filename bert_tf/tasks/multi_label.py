@@ -43,6 +43,7 @@ class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
         pairs: bool | None = None,
         threshold: float | None = None,
         pooling: str | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load a multi-label classifier, or a pretrained encoder to fine-tune as one.
 
@@ -54,12 +55,13 @@ class MultiLabelClassifier(TaskModel[MultiLabelClassification]):
             pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
             threshold: The probability from which any label is given. By default `fit` finds one for each label.
             pooling: "cls" or "mean". By default the stored head's; `fit` chooses for a new one.
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
         settings = given(labels=labels, max_length=max_length, pairs=pairs, threshold=threshold, pooling=pooling)
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
-        return PooledHead(self.encoder.config, len(self.labels), self.task.pooling)
+        return PooledHead(self.encoder, len(self.labels), self.task.pooling)
 
     def tune_on(self, logits: Sample) -> None:
         if self.task.thresholds:

@@ -23,8 +23,7 @@ from bert_tf.settings import Settings, given
 from bert_tf.tasks.fitting import KerasLoss, token_crossentropy
 from bert_tf.tasks.model import Answers, TaskModel
 from bert_tf.tokenization import ragged
-from bert_tf.tokenization.template import Template
-from bert_tf.tokenization.tokenizer import Features
+from bert_tf.tokenization.tokenizer import Features, Tokenizer
 from bert_tf.tokenization.windows import QuestionWindows, cut_spans
 from bert_tf.training.batching import Batch, Data, example_batches, mapped, window_batches
 
@@ -37,7 +36,7 @@ class SpanHead(DenseHead):
     stored_name = "qa_outputs"
 
     def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
-        logits = tf.transpose(tf.cast(self.dense.on_grid(encoded["sequence_output"]), tf.float32), [0, 2, 1])
+        logits = tf.transpose(tf.cast(self.dense.on_grid(self.inputs(encoded, features)), tf.float32), [0, 2, 1])
         return tf.where(tf.expand_dims(tf.cast(features["padding_mask"], tf.bool), 1), logits, EXCLUDED)
 
 
@@ -52,7 +51,7 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
     """
 
     task_type = QuestionAnswering
-    has_token_targets = True
+    has_token_targets = has_token_head = True
     reduced_size = 5  # The fields of `Spans`.
 
     @classmethod
@@ -63,6 +62,7 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
         max_length: int | None = None,
         max_answer_length: int | None = None,
         no_answer_threshold: float | EllipsisType | None = ...,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load a model that answers questions, or a pretrained encoder to fine-tune as one.
 
@@ -72,13 +72,14 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
             max_answer_length: The longest answer, in tokens. By default the stored one, or 30.
             no_answer_threshold: There is no answer where `no_answer_margin` is above this. None always answers.
                 By default it is the stored one.
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
         settings = given(max_length=max_length, max_answer_length=max_answer_length)
         settings |= {} if no_answer_threshold is ... else {"no_answer_threshold": no_answer_threshold}
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
-        head = SpanHead(self.encoder.config, 2)
+        head = SpanHead(self.encoder.config, 2, self.encoder.for_token_head)
         # A weight, so that it stays with the epoch that it was tuned for, and needs no new trace.
         self._threshold = self.add_weight((), "zeros", trainable=False, autocast=False, name="no_answer_threshold")
         self.no_answer_threshold = self.task.no_answer_threshold
@@ -96,7 +97,7 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
         self._threshold.assign(math.inf if threshold is None else threshold)
 
     def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
-        return best_spans(logits, features, self.tokenizer.template, self.task.max_answer_length)
+        return best_spans(logits, features, self.tokenizer, self.task.max_answer_length)
 
     def decode(self, values: tf.Tensor, features: Features) -> Answers:
         """Each row is one window, and `start` and `end` count tokens."""
@@ -112,7 +113,7 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
         cut = QuestionWindows(self.tokenizer, question, context, self.max_length)
         window, found = self._search(self.reduced_logits(cut.features), cut.row, tf.size(context))
         start, end = cut.characters(window, found["start"], found["end"] - 1)
-        start, end = (tf.where(found["end"] > 0, offset, 0) for offset in (start, end))
+        start, end = [tf.where((found["end"] > 0) & (start < end), offset, 0) for offset in (start, end)]
         answer, end = cut_spans(context, tf.range(tf.size(context)), start, end)
         return found | {"answer": answer, "start": start, "end": end, "truncated": cut.truncated}
 
@@ -131,7 +132,7 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
     def compile(
         self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object
     ) -> None:
-        """Losses and metrics get the answer's first and last column, which are 0 if a window lacks it, and logits."""
+        """Losses and metrics get the answer's first and last column, or else that of `[CLS]`; and logits."""
         super().compile(optimizer=optimizer, loss=loss or token_crossentropy, **kwargs)
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
@@ -183,12 +184,11 @@ class Spans(NamedTuple):
     normalizer: tf.Tensor  # Subtracted from a score, it gives a log probability.
 
 
-def best_spans(logits: tf.Tensor, features: Features, template: Template, max_tokens: int) -> tf.Tensor:
+def best_spans(logits: tf.Tensor, features: Features, tokenizer: Tokenizer, max_tokens: int) -> tf.Tensor:
     """From `[windows, 2, length]` to the fields of `Spans` as `[windows, 5]`. A span lies within the context."""
     columns = tf.range(tf.shape(logits)[2])
-    in_context = template.is_context(
-        features["segment_ids"], columns, ragged.count_true(features["padding_mask"])[:, None]
-    )
+    in_context = tokenizer.is_context(features)
+    is_null = columns == tokenizer.template.summary_column(ragged.count_true(features["padding_mask"]))[:, None]
     starts, ends = tf.unstack(tf.where(tf.expand_dims(in_context, 1), logits, EXCLUDED), 2, axis=1)
     ends = tf.gather(
         tf.pad(ends, [[0, 0], [0, max_tokens]], constant_values=EXCLUDED),
@@ -197,12 +197,12 @@ def best_spans(logits: tf.Tensor, features: Features, template: Template, max_to
     )
     scores = tf.reshape(tf.expand_dims(starts, 2) + ends, [tf.shape(logits)[0], -1])  # [windows, length * max_tokens]
     best = tf.argmax(scores, axis=1, output_type=tf.int32)
-    candidates = tf.where(tf.expand_dims(in_context | (columns == 0), 1), logits, EXCLUDED)
+    candidates = tf.where(tf.expand_dims(in_context | is_null, 1), logits, EXCLUDED)
     spans = Spans(
         first=tf.cast(best // max_tokens, tf.float32),
         last=tf.cast(best // max_tokens + best % max_tokens, tf.float32),
         score=tf.reduce_max(scores, axis=1),
-        null_score=tf.reduce_sum(logits[:, :, 0], axis=1),
+        null_score=tf.reduce_sum(tf.where(tf.expand_dims(is_null, 1), logits, 0.0), axis=[1, 2]),
         normalizer=tf.reduce_sum(tf.reduce_logsumexp(candidates, axis=2), axis=1),
     )
     return tf.stack(spans, axis=1)

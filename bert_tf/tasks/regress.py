@@ -1,6 +1,7 @@
 """The model that gives a text, or a pair of texts, a number."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -69,6 +70,7 @@ class TextRegressor(TaskModel[Regression]):
         pairs: bool | None = None,
         activation: str | None = None,
         pooling: str | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load a regressor or a cross-encoder, or a pretrained encoder to fine-tune as one.
 
@@ -78,12 +80,13 @@ class TextRegressor(TaskModel[Regression]):
             pairs: Whether it reads two texts. If neither this nor the stored head says, `fit` settles it.
             activation: From the head's output to the score: "identity", "sigmoid" or "tanh". By default the model's.
             pooling: "cls" or "mean". By default the stored head's; `fit` chooses for a new one.
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
         settings = given(max_length=max_length, pairs=pairs, activation=activation, pooling=pooling)
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
-        head = PooledHead(self.encoder.config, 1, self.task.pooling)
+        head = PooledHead(self.encoder, 1, self.task.pooling)
         # A new head learns the targets in standard units. At BERT's rates it would never reach values such as prices.
         self.scale = self.add_weight((), "ones", trainable=False, autocast=False, name="scale")
         self.offset = self.add_weight((), "zeros", trainable=False, autocast=False, name="offset")

@@ -1,5 +1,6 @@
 """The model that tags each word, from the word's first piece, and groups the tags into entities."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
@@ -43,7 +44,7 @@ class TokenTagger(TaskModel[Tagging]):
     """
 
     task_type = Tagging
-    has_token_targets = has_padded_targets = adapts_defaults = True
+    has_token_targets = has_token_head = has_padded_targets = adapts_defaults = True
     reduced_size = 2
 
     @classmethod
@@ -54,6 +55,7 @@ class TokenTagger(TaskModel[Tagging]):
         *,
         max_length: int | None = None,
         document_context: bool | None = None,
+        added_tokens: Sequence[str] | None = None,
     ) -> Self:
         """Load a tagger, or a pretrained encoder to fine-tune as one.
 
@@ -63,12 +65,13 @@ class TokenTagger(TaskModel[Tagging]):
                 own. Other tags get a new head.
             max_length: The tokens in a window. By default the stored head's, or 128.
             document_context: Whether the commands give it a CoNLL file's documents whole.
+            added_tokens: Words or markers to add to the vocabulary before training, each as one token.
         """
         settings = given(labels=labels, max_length=max_length, document_context=document_context)
-        return cls.from_settings(name_or_folder, settings)
+        return cls.from_settings(name_or_folder, settings | given(added_tokens=added_tokens))
 
     def new_head(self) -> Head:
-        return DenseHead(self.encoder.config, len(self.labels))
+        return DenseHead(self.encoder.config, len(self.labels), self.encoder.for_token_head)
 
     def reduce(self, logits: tf.Tensor, features: Features) -> tf.Tensor:
         """For each wanted token, the likeliest tag and its probability."""
@@ -110,19 +113,22 @@ class TokenTagger(TaskModel[Tagging]):
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
         def windows(inputs: dict[str, tf.Tensor], tags: tf.Tensor, *weights: tf.Tensor) -> Batch:
-            words = given_words(self.tokenizer, **inputs)
+            # Raw text is read as `answer` will read it. Word by word, BPE and Unigram would give other pieces.
+            words = (
+                find_words(self.tokenizer, **inputs)[0] if "text" in inputs else given_words(self.tokenizer, **inputs)
+            )
             cut = WordWindows(self.tokenizer, words, self.max_length)
             targets = cut.place(self._piece_targets(words, ragged.real_cells(tags, words.counts)[0]) - IGNORED)
             return (cut.features, targets + IGNORED, *(tf.gather(values, cut.row) for values in weights))
 
         if "text" in data.columns:
-            data, _ = self._as_words(data.in_memory())
+            data, _ = self._tagged_by_word(data.in_memory())
         return window_batches(mapped(example_batches(data, _CHUNK_ROWS), windows), batch_size, shuffle_seed)
 
     def prepare_for(self, data: Data) -> None:
         if "text" not in data.columns:
             return
-        _, (total, widened, crowded) = self._as_words(data.in_memory())
+        _, (total, widened, crowded) = self._tagged_by_word(data.in_memory())
         report = log.warning if widened else log.info
         examples = f", such as {listing(widened, 3)}" if widened else ""
         report("%d of %d spans had to be widened to the edges of words%s.", len(widened), total, examples)
@@ -131,8 +137,8 @@ class TokenTagger(TaskModel[Tagging]):
                 "%d spans share a word with the span before, which keeps it: %s.", len(crowded), listing(crowded, 3)
             )
 
-    def _as_words(self, data: LabelledData) -> tuple[LabelledData, tuple[int, list[str], list[str]]]:
-        """Raw texts and their spans, as the words that `answer` would find and their tags.
+    def _tagged_by_word(self, data: LabelledData) -> tuple[LabelledData, tuple[int, list[str], list[str]]]:
+        """Raw texts and their spans, as the texts and a tag for each word that `answer` would find.
 
         Also returns the number of spans, those that start or end inside a word, and those that lose a word to another.
         """
@@ -155,8 +161,8 @@ class TokenTagger(TaskModel[Tagging]):
                     for old, new in tagged.widened
                 ]
                 crowded += [quoted(text[span.start : span.end]) for span in tagged.crowded]
-        columns = {"words": objects(all_words)}
-        return LabelledData(columns, self.task.targets(columns, all_tags), data.weights), (total, widened, crowded)
+        by_word = self.task.targets({"words": objects(all_words)}, all_tags)
+        return dataclasses.replace(data, targets=by_word), (total, widened, crowded)
 
     def _piece_targets(self, words: Words, tags: tf.Tensor) -> tf.Tensor:
         """A word's tag goes to its first piece.
@@ -172,9 +178,9 @@ class TokenTagger(TaskModel[Tagging]):
             for index, (label, tag) in enumerate(zip(self.labels, map(parse_tag, self.labels), strict=True))
         ]
         is_first = words.mark(tf.ones_like(tags))
-        piece_tags = tf.gather(tags, tf.cumsum(is_first) - 1)
-        is_suffix = tf.gather(self.tokenizer.splitter.continues_word, words.ids)
-        return tf.where(is_first > 0, piece_tags, tf.where(is_suffix, IGNORED, tf.gather(continuing, piece_tags)))
+        piece_tags = tf.gather(tf.pad(tags, [[1, 0]]), tf.cumsum(is_first))
+        is_part = tf.scatter_nd(words.parts[:, None], tf.ones_like(words.parts), tf.shape(words.ids)) > 0
+        return tf.where(is_first > 0, piece_tags, tf.where(is_part, tf.gather(continuing, piece_tags), IGNORED))
 
 
 def group_entities(labels: Sequence[str], text: tf.Tensor, counts: tf.Tensor, words: dict[str, tf.Tensor]) -> Answers:

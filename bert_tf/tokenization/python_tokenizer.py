@@ -4,6 +4,7 @@ It splits with Hugging Face `tokenizers`, and shares the graph's template. `test
 """
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,13 +14,17 @@ import numpy as np
 import tokenizers
 
 from bert_tf.schema.inputs import Row
-from bert_tf.schema.limits import MAX_READ_BYTES, MAX_WORD_CHARACTERS
+from bert_tf.schema.limits import MAX_READ_BYTES
 from bert_tf.schema.task import RowAnswer, Tokens
-from bert_tf.tokenization.template import Stride, Template, Window
-from bert_tf.tokenization.vocabulary import read_vocabulary
+from bert_tf.tokenization.characters import code_points
+from bert_tf.tokenization.pipeline import Pipeline
+from bert_tf.tokenization.template import Stride, Window
+from bert_tf.tokenization.vocabulary import library_tokenizer, read_vocabulary
+from bert_tf.tokenization.words import TEXT_END, word_edges
 
 _LONG_CHARACTERS = 10_000
 _CHUNK_CHARACTERS = 2**16
+_LONE_SPACE = re.compile(r"(?<=\S) \S")
 _WORD_BYTES = 2**16  # A given word that is longer is read as a text would be.
 
 
@@ -37,18 +42,12 @@ class PythonTokenizer:
         """The vocabulary must fit an embedding table of `rows` rows."""
         vocabulary, config = read_vocabulary(folder, rows)
         ids = {token: index for index, token in enumerate(vocabulary)}
-        self.template, self.size, self._unk_id = Template.of(ids, config), len(vocabulary), ids[config.unk_token]
+        pipeline = Pipeline(config.pipeline) if config.pipeline else None
+        self.template, self.size, self._unk_id = config.template(ids, pipeline), len(vocabulary), ids[config.unk_token]
         self.mask_token, self.mask_id = config.mask_token, ids.get(config.mask_token)
-        model = tokenizers.models.WordPiece(
-            ids, unk_token=config.unk_token, max_input_chars_per_word=MAX_WORD_CHARACTERS
-        )
-        self._splitter = tokenizers.Tokenizer(model)
-        self._splitter.normalizer = tokenizers.normalizers.BertNormalizer(
-            handle_chinese_chars=config.tokenize_chinese_chars,
-            strip_accents=config.strips_accents,
-            lowercase=config.do_lower_case,
-        )
-        self._splitter.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        self._splitter = pipeline.splitter(config.special_tokens) if pipeline else library_tokenizer(vocabulary, config)
+        self._splitter.post_processor = None
+        self._is_bert, self._trimming = pipeline is None, pipeline and pipeline.trimming()
 
     def split(self, characters: str) -> tokenizers.Encoding:
         if len(characters) < _LONG_CHARACTERS:
@@ -67,15 +66,30 @@ class PythonTokenizer:
         return self.template.row(*pieces), is_cut or max(map(len, texts)) > MAX_READ_BYTES
 
     def tokenize(self, text: bytes) -> Row:
-        pieces, edges = self.all_pieces(text), (len(self.template.start), len(self.template.end))
+        pieces, edges = self.with_offsets(text), (len(self.template.start), len(self.template.end))
         ids = np.array(self.template.row(pieces.ids.tolist())[0], np.int32)
         start, end = np.pad(pieces.start, edges), np.pad(pieces.end, edges)
         return {"token_ids": ids, "start": start, "end": end, "length": np.int32(len(ids))}
 
-    def all_pieces(self, text: bytes) -> TextPieces:
+    def with_offsets(self, text: bytes) -> TextPieces:
+        """This and the next are those of the graph's splitters."""
+        pieces = self._all_pieces(text)
+        return (
+            TextPieces(pieces.ids, *self._trimming(*pieces[:3], np), pieces.starts_word) if self._trimming else pieces
+        )
+
+    def with_words(self, text: bytes) -> TextPieces:
+        pieces = self._all_pieces(text)
+        if self._is_bert:
+            return pieces
+        return TextPieces(
+            pieces.ids, *word_edges(code_points(text.decode(errors="replace") + TEXT_END), *pieces[1:3], np)
+        )
+
+    def _all_pieces(self, text: bytes) -> TextPieces:
         """`tokenizers` takes hundreds of bytes for each token, so a long text goes through it in chunks."""
         characters, parts = text.decode(errors="replace"), list[list[np.ndarray]]()
-        at, size = 0, _CHUNK_CHARACTERS
+        at, size = self._dropped_start(characters), _CHUNK_CHARACTERS
         while True:
             found = self.split(characters[at : at + size])
             start, end = np.array(found.offsets, np.int32).reshape(-1, 2).T + at
@@ -84,9 +98,20 @@ class PythonTokenizer:
             if at + size >= len(characters):
                 return TextPieces(*map(np.concatenate, zip(*parts, part, strict=True))) if parts else part
             # The last word may go on, so the next chunk starts with it. A chunk with no other word grows.
-            following = int(start[starts_word][-1]) if len(start) else at + size
+            cuts = (cut for cut in map(int, start[starts_word][::-1]) if self._is_bert or _is_cut(characters, cut))
+            following = next(cuts, at) if len(start) else at + size
             parts.append([values[start < following] for values in part])
             at, size = following, _CHUNK_CHARACTERS if following > at else size * 3 // 2
+
+    def _dropped_start(self, characters: str) -> int:
+        """If SentencePiece's map drops a text's first characters, `tokenizers` shifts all the offsets by as many."""
+        normalizer = self._splitter.normalizer
+        controls = itertools.takewhile(
+            lambda each: unicodedata.category(each) == "Cc" and not each.isspace(), characters
+        )
+        return sum(
+            1 for _ in itertools.takewhile(lambda each: normalizer and not normalizer.normalize_str(each), controls)
+        )
 
     @staticmethod
     def cut_spans(text: bytes, start: np.ndarray, end: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -100,17 +125,18 @@ class PythonTokenizer:
 
     def find_words(self, text: bytes, per_piece: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The pieces' ids; and each word's first piece, start and end."""
-        pieces = self.all_pieces(text)
+        pieces = (self.with_offsets if per_piece else self.with_words)(text)
         firsts = np.flatnonzero(pieces.starts_word | per_piece)
         lasts = np.append(firsts, len(pieces.ids))[1:] - 1
         return pieces.ids, firsts, pieces.start[firsts], pieces.end[lasts]
 
     def given_words(self, words: Iterable[bytes]) -> tuple[np.ndarray, np.ndarray]:
         """The pieces' ids, and each word's first piece."""
-        ids, firsts = list[int](), []
+        ids, firsts = list[int](), list[int]()
         for word in words:
+            word = b" " * bool(firsts) + word
             firsts.append(len(ids))
-            pieces = self.read_start(word) if len(word) <= _WORD_BYTES else self.all_pieces(word).ids.tolist()
+            pieces = self.read_start(word) if len(word) <= _WORD_BYTES else self._all_pieces(word).ids.tolist()
             ids += pieces or [self._unk_id]
         return np.array(ids, np.int32), np.array(firsts, int)
 
@@ -130,6 +156,11 @@ class PythonTokenizer:
         windows = _windows(len(ids), stride)
         rows = [self.template.row(asked[:kept], ids[first : first + size].tolist()) for first, size, _, _ in windows]
         return kept, rows, [window.first - self.template.second_column(kept) for window in windows]
+
+
+def _is_cut(characters: str, at: int) -> bool:
+    """Beside a lone space, every tokenizer reads what follows as it would in the whole text."""
+    return any(_LONE_SPACE.match(characters, place) for place in (at, max(at - 1, 0)))
 
 
 def _windows(pieces: int, stride: Stride) -> list[Window]:

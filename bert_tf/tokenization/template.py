@@ -5,14 +5,13 @@ operators are not enough, the caller passes `ops`: NumPy or TensorFlow.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from bert_tf.errors import InputError
 from bert_tf.schema.limits import MAX_OVERLAP, MAX_QUESTION_TOKENS
 from bert_tf.schema.task import Tokens
-from bert_tf.tokenization.vocabulary import TokenizerConfig
 
 Count = Any  # An int, or an array or a tensor of them.
 
@@ -28,12 +27,8 @@ class Template:
     middle: tuple[int, ...]
     end: tuple[int, ...]
     pad: int
-
-    @classmethod
-    def of(cls, ids: Mapping[str, int], config: TokenizerConfig) -> Self:
-        """BERT's: `[CLS] first [SEP]`, or `[CLS] first [SEP] second [SEP]`."""
-        separator = (ids[config.sep_token],)
-        return cls((ids[config.cls_token],), separator, separator, ids[config.pad_token])
+    second_segment: int = 1  # The segment id from the second text on. RoBERTa's is 0, like the first text's.
+    last_segment: int | None = None  # That of the last token, if it has one of its own, as in XLNet.
 
     @property
     def special_ids(self) -> list[int]:
@@ -49,17 +44,22 @@ class Template:
         return room
 
     def second_column(self, first_count: Count) -> Count:
-        """Where the second text starts. From there on, a row's segment id is 1."""
+        """Where the second text starts."""
         return len(self.start) + first_count + len(self.middle)
 
-    def is_context(self, segment_ids: Count, columns: Count, length: Count) -> Count:
-        """The cells of the second text itself."""
-        return (segment_ids == 1) & (columns < length - len(self.end))
+    def summary_column(self, length: Count) -> Count:
+        """That of `[CLS]`, which XLNet has at the end."""
+        return length * 0 if self.start else length - 1
+
+    def segment_ids(self, is_second: Count, is_last: Count, ops: ModuleType) -> Count:
+        ids = ops.where(is_second, self.second_segment, 0)
+        return ids if self.last_segment is None else ops.where(is_last, self.last_segment, ids)
 
     def row(self, first: Sequence[int], second: Sequence[int] | None = None) -> Tokens:
         ids = [*self.start, *first, *([] if second is None else [*self.middle, *second]), *self.end]
         boundary = len(ids) if second is None else self.second_column(len(first))
-        return ids, [0] * boundary + [1] * (len(ids) - boundary)
+        segments = [0] * boundary + [self.second_segment] * (len(ids) - boundary)
+        return ids, segments if self.last_segment is None else [*segments[:-1], self.last_segment]
 
     def kept(self, counts: Sequence[Count], max_length: int, ops: ModuleType) -> list[Count]:
         """Each of two texts may keep half of the room, and whatever the other leaves. The longer gets an odd place."""

@@ -1,6 +1,7 @@
 """The tokenizer in the graph: a splitter cuts text into pieces, and a template lays them out in rows."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,17 +9,26 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import tensorflow as tf
+from tokenizers import decoders
 
 from bert_tf import storage
 from bert_tf.errors import InputError
 from bert_tf.hub import DESCRIPTIONS, locate
 from bert_tf.schema.limits import MAX_READ_BYTES, REPLY_VALUES
-from bert_tf.settings import Settings
+from bert_tf.settings import Settings, stated_values
 from bert_tf.tokenization import ragged
+from bert_tf.tokenization.pipeline import CONTINUATION, Pipeline
 from bert_tf.tokenization.size_checks import limited
+from bert_tf.tokenization.splitters import BertSplitter, PipelineSplitter
 from bert_tf.tokenization.template import Template
-from bert_tf.tokenization.vocabulary import TokenizerConfig, read_vocabulary, write_tokens, write_vocabulary
-from bert_tf.tokenization.wordpiece import WordPiece, character_table
+from bert_tf.tokenization.vocabulary import (
+    FIRST_SETTINGS,
+    TokenizerConfig,
+    read_vocabulary,
+    write_tokens,
+    write_vocabulary,
+)
+from bert_tf.tokenization.words import BYTE_SPACE
 
 Features = dict[str, tf.Tensor]  # What the encoder reads: `[batch, length]` grids, padded on the right.
 type Texts = str | Sequence[str | bytes] | np.ndarray | tf.Tensor
@@ -60,9 +70,10 @@ class Grid:
 
     def features(self) -> Features:
         is_second = self.columns >= self._template.second_column(self._segments[0].count[:, None])
+        is_last = self.columns == self.length[:, None] - 1
         return {
             "token_ids": self._fill(self._specials, [segment.ids for segment in self._segments]),
-            "segment_ids": tf.cast(self.padding_mask & is_second, tf.int32),
+            "segment_ids": self._template.segment_ids(self.padding_mask & is_second, is_last, tf),
             "padding_mask": self.padding_mask,
         }
 
@@ -75,11 +86,12 @@ class Grid:
 
 
 class Tokenizer:
-    """BERT's tokenizer as TensorFlow ops: it runs eagerly, in `tf.data` and in a SavedModel.
+    """A model's tokenizer as TensorFlow ops: it runs eagerly, in `tf.data` and in a SavedModel.
 
     Args:
         vocabulary: The tokens, by id.
         config: The rules of case and accents, and the special tokens. By default, those of uncased BERT.
+            For other tokenizers than BERT's, use `from_pretrained`.
 
     >>> tokenizer = bert_tf.Tokenizer.from_pretrained("google-bert/bert-base-uncased")
     >>> tokenizer(["Hello, world"])["token_ids"].numpy().tolist()
@@ -94,9 +106,11 @@ class Tokenizer:
             if token not in ids:
                 raise InputError(f"the vocabulary lacks the special token {token}")
         self.unk_id, self.mask_id = ids[config.unk_token], ids.get(config.mask_token)
-        self.template = Template.of(ids, config)
-        table = character_table(config.do_lower_case, config.strips_accents, config.tokenize_chinese_chars)
-        self.splitter = WordPiece(self.vocabulary, config.unk_token, table)
+        pipeline = Pipeline(config.pipeline) if config.pipeline else None
+        self.template = config.template(ids, pipeline)
+        self.splitter = (
+            PipelineSplitter(pipeline, config.special_tokens) if pipeline else BertSplitter(self.vocabulary, config)
+        )
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | Path) -> Self:
@@ -109,13 +123,35 @@ class Tokenizer:
         return cls(*read_vocabulary(file if file.is_file() else locate(name_or_folder, weights=False)))
 
     def save_pretrained(self, path: str | Path) -> None:
-        """Write `vocab.txt` and `tokenizer_config.json` to a folder; or the tokens alone to a `.txt` file."""
+        """Write the tokenizer's files to a folder; or, if it is BERT's, the tokens alone to a `.txt` file."""
         folder, name = os.path.split(path) if str(path).endswith(".txt") else (path, "")
-        with storage.published(folder or ".", last=name or "vocab.txt") as local:
+        own, other = ("tokenizer.json", "vocab.txt")[:: 1 if self.config.pipeline else -1]
+        if name and self.config.pipeline:
+            raise InputError("a file of tokens cannot describe this tokenizer; give a folder")
+        has_other = not name and storage.exists(storage.join(folder, other))
+        if has_other and Tokenizer.from_pretrained(folder).vocabulary != self.vocabulary:
+            raise InputError(f"{folder} holds another tokenizer's {other}; give another folder")
+        with storage.published(folder or ".", last=name or own) as local:
             if name:
                 write_tokens(local / name, self.vocabulary)
             else:
                 write_vocabulary(local, self.vocabulary, self.config)
+
+    @functools.cached_property
+    def spellings(self) -> list[str]:
+        """Each token as it reads in a text. BERT's keep their `##`."""
+        if not self.config.pipeline or (pipeline := Pipeline(self.config.pipeline)).model["type"] == "WordPiece":
+            return list(self.vocabulary)
+        is_bytes, added = pipeline.model["type"] == "BPE", {token.content for token in pipeline.added_tokens}
+        decode = (decoders.ByteLevel() if is_bytes else decoders.Metaspace()).decode
+        return [token if token in added else decode([token]).strip(" \0") for token in self.vocabulary]
+
+    @functools.cached_property
+    def continues_word(self) -> list[bool]:
+        """For each token, whether it goes on with a word. By its id alone, that is a guess for all but WordPiece."""
+        if not self.config.pipeline or Pipeline(self.config.pipeline).model["type"] == "WordPiece":
+            return [token.startswith(CONTINUATION) for token in self.vocabulary]
+        return [token[:1].isalnum() and not token.startswith(BYTE_SPACE) for token in self.vocabulary]
 
     @property
     def splitting(self) -> tuple[object, ...]:
@@ -123,7 +159,7 @@ class Tokenizer:
         return self.vocabulary, dataclasses.replace(self.config, strip_accents=self.config.strips_accents)
 
     def get_config(self) -> Settings:
-        return {"vocabulary": list(self.vocabulary), **dataclasses.asdict(self.config)}
+        return {"vocabulary": list(self.vocabulary), **stated_values(self.config, FIRST_SETTINGS)}
 
     @classmethod
     def from_config(cls, config: Settings) -> Self:
@@ -160,10 +196,10 @@ class Tokenizer:
         Returns `token_ids`, `start` and `end` as `[batch, longest]`, and `length` as `[batch]`. Offsets count
         code points, so `text[start:end]` is a token's source; special tokens and padding are at 0, 0.
         """
-        pieces = self.splitter(_as_batch(text))
+        pieces = self.splitter.with_offsets(_as_batch(text))
         grid = Grid(self.template, [Segment(pieces.ids, pieces.row_splits[:-1], ragged.row_counts(pieces.row_splits))])
         return {
-            "token_ids": grid.features()["token_ids"],
+            "token_ids": tf.where(grid.padding_mask, grid.features()["token_ids"], 0),  # As all replies are padded.
             "start": grid.place(pieces.start),
             "end": grid.place(pieces.end),
             "length": grid.length,
@@ -183,19 +219,29 @@ class Tokenizer:
         columns = tf.range(tf.minimum(tf.shape(token_ids)[1], max_length))
         from_end = length[:, None] + tf.minimum(columns - kept, -1)
         source = tf.where(columns < kept - len(self.template.end), columns, from_end)
-        grids = {
-            "token_ids": token_ids,
-            "segment_ids": tf.zeros_like(token_ids) if segment_ids is None else segment_ids,
-        }
+        if segment_ids is None:
+            is_last = tf.range(tf.shape(token_ids)[1]) == length[:, None] - 1
+            segment_ids = self.template.segment_ids(tf.zeros_like(token_ids, tf.bool), is_last, tf)
+        grids = {"token_ids": token_ids, "segment_ids": segment_ids}
         features = {name: tf.gather(grid, source, batch_dims=1) for name, grid in grids.items()}
         return {**features, "padding_mask": columns < kept, "truncated": length > max_length}
 
     def with_segments(self, features: Features) -> Features:
-        """For rows of ids that came without segments: the second text starts after the first separators."""
+        """For rows of ids that came without segments."""
+        is_second = tf.cast(self._is_second(features), tf.int32) * self.template.second_segment
+        return features | {"segment_ids": tf.maximum(features["segment_ids"], is_second)}
+
+    def is_context(self, features: Features) -> tf.Tensor:
+        """The cells of the second text itself."""
+        mask = features["padding_mask"]
+        is_second = features["segment_ids"] == 1 if self.template.second_segment else self._is_second(features)
+        return is_second & (tf.range(tf.shape(mask)[1]) < ragged.count_true(mask)[:, None] - len(self.template.end))
+
+    def _is_second(self, features: Features) -> tf.Tensor:
+        """The second text starts after the first separators."""
         middle = self.template.middle
         passed = tf.cumsum(tf.cast(features["token_ids"] == middle[-1], tf.int32), axis=1, exclusive=True)
-        is_second = (passed >= middle.count(middle[-1])) & features["padding_mask"]
-        return features | {"segment_ids": tf.cast(is_second, tf.int32)}
+        return (passed >= middle.count(middle[-1])) & features["padding_mask"]
 
     def is_text(self, features: Features) -> tf.Tensor:
         """The cells that are neither special tokens nor padding."""

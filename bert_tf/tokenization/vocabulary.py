@@ -1,49 +1,26 @@
-"""A tokenizer's files: its vocabulary, its settings, and what in them we refuse. Nothing here imports TensorFlow."""
+"""A tokenizer's vocabulary and settings, read from a folder and written to one. Nothing here imports TensorFlow."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import tokenizers
 from tokenizers import normalizers
 
-from bert_tf.errors import InputError, listing, log
+from bert_tf.errors import InputError, listing, log, quoted
 from bert_tf.schema.limits import MAX_WORD_CHARACTERS
-from bert_tf.settings import Settings, count_in, fill_settings, read_json, refuse_other_values, write_json
+from bert_tf.settings import Settings, count_in, fill_settings, read_json, write_json
+from bert_tf.tokenization.pipeline import CONTINUATION, AddedToken, Pipeline
+from bert_tf.tokenization.template import Template
+from bert_tf.tokenization.tokenizer_files import GENERIC_CLASS, PIPELINE_FILE, SPECIAL_TOKENS, TokenizerFiles
 
-CONTINUATION = "##"  # Marks a WordPiece that does not start a word.
 NOTABLE_SHARE, REFUSED_SHARE = 0.02, 0.5
 _OTHER_MODEL = "Start from a model for its language, such as google-bert/bert-base-multilingual-cased"
 _COUNT = "token_count"  # In tokenizer_config.json: how many tokens vocab.txt had when it was saved.
 _PADDING_STEPS = (8, 16, 32, 64, 128)  # An embedding table may be padded to a multiple of one of these.
-
-SPECIAL_TOKENS = ("pad_token", "unk_token", "cls_token", "sep_token", "mask_token")
-# These classes build BERT's tokenizer from tokenizer_config.json, and take only the tokens from tokenizer.json.
-_BERT_CLASSES = tuple(f"{name}Tokenizer" for name in ("Bert", "DistilBert", "Electra", "MobileBert", "SqueezeBert"))
-# These run tokenizer.json as it is.
-_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
-_NORMALIZER_KEYS = {
-    "lowercase": "do_lower_case",
-    "strip_accents": "strip_accents",
-    "handle_chinese_chars": "tokenize_chinese_chars",
-}
-_FIXED = {
-    "do_basic_tokenize": True,
-    "never_split": None,
-    "truncation_side": "right",
-    "padding_side": "right",
-    "word_tokenizer_type": "basic",
-    "subword_tokenizer_type": "wordpiece",
-    "auto_map": None,
-    "fast_tokenizer_files": None,
-}
-_PARTS = {"model": "WordPiece", "normalizer": "BertNormalizer", "pre_tokenizer": "BertPreTokenizer"}
-_FIXED_IN_PARTS: dict[str, Settings] = {"truncation": {"direction": "Right"}, "padding": {"direction": "Right"}}
-_FIXED_IN_GENERIC_PARTS: dict[str, Settings] = {
-    "model": {"continuing_subword_prefix": CONTINUATION, "max_input_chars_per_word": MAX_WORD_CHARACTERS},
-    "normalizer": {"clean_text": True},
-}
+FIRST_SETTINGS = ("do_lower_case", "strip_accents", "tokenize_chinese_chars", *SPECIAL_TOKENS)
 
 MODULES_FILE = "modules.json"
 ENCODING_FILE = "sentence_bert_config.json"
@@ -61,135 +38,149 @@ class TokenizerConfig:
     cls_token: str = "[CLS]"
     sep_token: str = "[SEP]"
     mask_token: str = "[MASK]"
+    # A `tokenizer.json`, for any tokenizer but BERT's without added tokens. It replaces the first three settings.
+    pipeline: str | None = dataclasses.field(default=None, repr=False)
+    gives_segments: bool = True  # If not, the pipeline's segment ids are all taken as 0.
 
     @property
     def strips_accents(self) -> bool:
         return self.do_lower_case if self.strip_accents is None else self.strip_accents
 
-
-class TokenizerFiles:
-    """Opening them refuses any tokenizer that would give other ids than ours."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.config_file, self._pipeline_file = folder / "tokenizer_config.json", folder / "tokenizer.json"
-        self.config, self.pipeline = read_json(self.config_file), read_json(self._pipeline_file)
-        self.model_config = read_json(folder / "config.json") or read_json(folder / "bert_config.json")
-        # transformers reads this older file only where tokenizer_config.json does not list the added tokens.
-        is_listed = "added_tokens_decoder" in self.config
-        self._special = self.config | ({} if is_listed else read_json(folder / "special_tokens_map.json"))
-        name = self.config.get("tokenizer_class") or self.model_config.get("tokenizer_class") or _BERT_CLASSES[0]
-        self._class = name.removesuffix("Fast")
-        self._is_generic = bool(self.pipeline) and self._class in _GENERIC_CLASSES
-        if self.pipeline:
-            self._check_pipeline()
-        if not self._is_generic and self._class not in _BERT_CLASSES:
-            raise InputError(f'{folder}: tokenizer_class "{name}" is not supported; BERT uses BertTokenizer')
-        refuse_other_values(self.config, _FIXED, self.config_file)
-
-    def settings(self) -> Settings:
-        """The fields of `TokenizerConfig` that the files state."""
-        normalizer = self.pipeline.get("normalizer", {})
-        piped = {ours: normalizer[theirs] for theirs, ours in _NORMALIZER_KEYS.items() if theirs in normalizer}
-        stated = {name: self.config[name] for name in _NORMALIZER_KEYS.values() if name in self.config}
-        stated = {name: value for name, value in stated.items() if value is not None or name == "strip_accents"}
-        special = {name: _content(self._special[name]) for name in SPECIAL_TOKENS if self._special.get(name)}
-        if not self._is_generic:
-            return piped | stated | special
-        return stated | piped | special | {"unk_token": self.pipeline["model"].get("unk_token")} | self._template()[0]
-
     @property
-    def gives_segments(self) -> bool:
-        """Whether transformers tells the model which tokens are of a pair's second text."""
-        if names := self.config.get("model_input_names"):
-            is_passed = "token_type_ids" in names
-        else:
-            is_passed = self._class not in ("DistilBertTokenizer", "TokenizersBackend")
-        return is_passed and (not self._is_generic or self._template()[1])
+    def special_tokens(self) -> set[str]:
+        """Typed in a text, they stay text."""
+        return {getattr(self, name) for name in SPECIAL_TOKENS}
 
-    def tokens_by_id(self) -> dict[int, str]:
-        ids = self.pipeline["model"].get("vocab") if self.pipeline else {}
-        if not isinstance(ids, dict):
-            raise InputError(f"{self._pipeline_file} is damaged: its model has no vocab")
-        return {index: token for token, index in ids.items()}
-
-    def check_added_tokens(self, tokens: list[str], special: set[str]) -> None:
-        """Only the special tokens may be listed as added, each with the id that it has in the vocabulary."""
-        numbered = [
-            *((token["content"], token["id"]) for token in self.pipeline.get("added_tokens", [])),
-            *((token["content"], int(at)) for at, token in self.config.get("added_tokens_decoder", {}).items()),
-            *read_json(self._folder / "added_tokens.json").items(),
-        ]
-        added = {token for token, _ in numbered}
-        for key in ("additional_special_tokens", "extra_special_tokens"):
-            listed = self._special.get(key) or []
-            added.update(map(_content, listed.values() if isinstance(listed, dict) else listed))
-        if added := added - special:
-            raise InputError(f"{self._folder}: added tokens are not supported: {listing(sorted(added))}")
-        for token, index in numbered:
-            if token in tokens and tokens[index : index + 1] != [token]:
-                raise InputError(
-                    f"{self._folder}: {token} has the id {tokens.index(token)} in the vocabulary, but {index} in the"
-                    " tokenizer's settings; restore the vocabulary that the model was trained with"
-                )
-
-    def _check_pipeline(self) -> None:
-        for part, kind in _PARTS.items():
-            # Old files leave out the model's type.
-            found = (self.pipeline.get(part) or {"type": None}).get("type", kind)
-            if found != kind:
-                raise InputError(f'{self._pipeline_file}: {part} "{found}" is not supported; BERT uses {kind}')
-        for part, fixed in (_FIXED_IN_PARTS | (_FIXED_IN_GENERIC_PARTS if self._is_generic else {})).items():
-            values = {f"{part}.{key}": value for key, value in (self.pipeline.get(part) or {}).items()}
-            refuse_other_values(values, {f"{part}.{key}": value for key, value in fixed.items()}, self._pipeline_file)
-
-    def _template(self) -> tuple[Settings, bool]:
-        """The tokens that tokenizer.json puts around texts, and whether a second text gets its own segment."""
-        pipeline = tokenizers.Tokenizer.from_file(str(self._pipeline_file))
-        pipeline.no_padding()
-        pipeline.no_truncation()
-        single, pair = pipeline.encode("."), pipeline.encode(".", ".")
-        is_bert = (
-            single.special_tokens_mask == [1, 0, 1]
-            and single.type_ids == [0] * 3
-            and pair.ids == single.ids + single.ids[1:]
-            and pair.type_ids in ([0] * 5, [0, 0, 0, 1, 1])
-        )
-        if not is_bert:
-            raise InputError(
-                f"{self._pipeline_file}: this post_processor is not supported, as it makes a pair into"
-                f" {' '.join(pair.tokens)}, of segments {pair.type_ids}; BERT has [CLS] . [SEP] . [SEP]"
-            )
-        first, _, last = map(pipeline.id_to_token, single.ids)
-        return {"cls_token": first, "sep_token": last}, any(pair.type_ids)
+    def template(self, ids: Mapping[str, int], pipeline: Pipeline | None) -> Template:
+        """`pipeline` is this one's, parsed."""
+        if pipeline is None:
+            separator = (ids[self.sep_token],)
+            return Template((ids[self.cls_token],), separator, separator, ids[self.pad_token])
+        found = pipeline.template(ids[self.pad_token])
+        return found if self.gives_segments else dataclasses.replace(found, second_segment=0, last_segment=None)
 
 
-def _content(token: str | Settings) -> str:
-    return token["content"] if isinstance(token, dict) else token
+type Vocabulary = tuple[list[str], TokenizerConfig]  # The tokens are by id.
 
 
-def read_vocabulary(path: Path, rows: int | None = None) -> tuple[list[str], TokenizerConfig]:
-    """Return the tokens by id, and the settings, of a folder or of a file with a token on each line.
+def read_vocabulary(path: Path, rows: int | None = None) -> Vocabulary:
+    """That of a folder, or of a file with a token on each line.
 
-    They must fit an embedding table of `rows` rows, or else the `vocab_size` of the folder's model, if it has one.
+    It must fit an embedding table of `rows` rows, or else the `vocab_size` of the folder's model, if it has one.
     """
-    if path.is_file() and path.name != "vocab.txt":  # The files beside it describe some other vocabulary.
+    if path.is_file() and path.name not in ("vocab.txt", PIPELINE_FILE):  # The files beside it describe another.
         tokens = _read_tokens(path)
         return tokens, _checked(TokenizerConfig(**_shown_settings(tokens)), tokens, path)
-    folder = path.parent if path.is_file() else path
-    files = TokenizerFiles(folder)
-    tokens = _agreed_tokens(folder / "vocab.txt", files)
-    values = files.settings()
+    return vocabulary_of(TokenizerFiles(path.parent if path.is_file() else path), rows)
+
+
+def vocabulary_of(files: TokenizerFiles, rows: int | None = None) -> Vocabulary:
+    is_lowered = bool(encoding_settings(files.folder)[0].get("do_lower_case"))  # By sentence-transformers.
+    tokens, config = (_read_word_piece if files.is_word_piece else _read_pipeline)(files, is_lowered)
+    if rows := rows or count_in(files.model_config, "vocab_size", files.folder / "config.json"):
+        _check_size(files.folder, files, len(tokens), rows)
+    return tokens, _checked(config, tokens, files.folder)
+
+
+def _read_word_piece(files: TokenizerFiles, is_lowered: bool) -> Vocabulary:
+    tokens, values = _agreed_tokens(files.folder / "vocab.txt", files), files.word_piece_settings()
     if "do_lower_case" not in values:
         # Google's checkpoints state nothing, and like transformers they strip marks whenever they lower the case.
         values = _shown_settings(tokens) | ({"strip_accents": None} if files.model_config else {}) | values
     config = fill_settings(TokenizerConfig, values, source=files.config_file)
-    if encoding_settings(folder)[0].get("do_lower_case") and not config.do_lower_case:
+    if is_lowered and not config.do_lower_case:
         config = dataclasses.replace(config, do_lower_case=True, strip_accents=config.strips_accents)
-    files.check_added_tokens(tokens, {getattr(config, name) for name in SPECIAL_TOKENS})
-    if rows := rows or count_in(files.model_config, "vocab_size", folder / "config.json"):
-        _check_size(folder, files, len(tokens), rows)
-    return tokens, _checked(config, tokens, folder)
+    added, template = files.added_tokens(), files.template
+    is_bert = not template or (len(template.start) == len(template.end) == 1 and template.middle == template.end)
+    if is_bert and all(token.content in config.special_tokens and token.content in tokens for token in added):
+        _check_ids(added, tokens, files.folder)
+        return tokens, config
+    tokenizer = library_tokenizer(tokens, _checked(config, tokens, files.folder))
+    if template:
+        tokenizer.post_processor = files.tokenizer.post_processor
+    return _piped(tokenizer, added, dataclasses.replace(config, gives_segments=files.gives_segments), files.folder)
+
+
+def _read_pipeline(files: TokenizerFiles, is_lowered: bool) -> Vocabulary:
+    tokenizer = files.tokenizer
+    if is_lowered:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [tokenizer.normalizer])])
+    values = {"do_lower_case": False, "gives_segments": files.gives_segments} | files.special_tokens()
+    config = fill_settings(TokenizerConfig, values, source=files.config_file)
+    return _piped(tokenizer, files.added_tokens(), config, files.pipeline_file)
+
+
+def _piped(
+    tokenizer: tokenizers.Tokenizer, added: Sequence[AddedToken], config: TokenizerConfig, source: Path | str
+) -> Vocabulary:
+    options = [{name: value for name, value in token._asdict().items() if name != "id"} for token in added]
+    tokenizer.add_tokens([tokenizers.AddedToken(**each) for each in options])
+    pipeline = Pipeline.of(tokenizer)
+    pipeline.check(source)
+    pipeline.keep_as_text(config.special_tokens)
+    _check_ids(added, tokens := pipeline.tokens, source)
+    return tokens, dataclasses.replace(config, pipeline=pipeline.serialized())
+
+
+def _check_ids(added: Sequence[AddedToken], tokens: list[str], source: Path | str) -> None:
+    for index, token, *_ in added:
+        if index >= 0 and tokens[index : index + 1] != [token]:
+            found = f"the id {tokens.index(token)}" if token in tokens else "no id"
+            raise InputError(
+                f"{source}: {token} has {found} in the vocabulary, but {index} in the tokenizer's settings;"
+                " restore the vocabulary that the model was trained with"
+            )
+
+
+def library_tokenizer(tokens: Sequence[str], config: TokenizerConfig) -> tokenizers.Tokenizer:
+    """The same tokenizer in Hugging Face `tokenizers`."""
+    if config.pipeline:
+        return tokenizers.Tokenizer.from_str(config.pipeline)
+    ids = {token: index for index, token in enumerate(tokens)}
+    model = tokenizers.models.WordPiece(ids, unk_token=config.unk_token, max_input_chars_per_word=MAX_WORD_CHARACTERS)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=config.tokenize_chinese_chars,
+        strip_accents=config.strips_accents,
+        lowercase=config.do_lower_case,
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        tokenizers.pre_tokenizers.BertPreTokenizer(),
+        tokenizers.decoders.WordPiece(),
+    )
+    ends = [(token, ids[token]) for token in (config.sep_token, config.cls_token)]
+    tokenizer.post_processor = tokenizers.processors.BertProcessing(*ends)
+    return tokenizer
+
+
+def with_new_tokens(vocabulary: Vocabulary, wanted: Sequence[str]) -> tuple[Vocabulary, dict[int, list[int]]]:
+    """Add those that are not one piece already. Also returns, by its id, the pieces that each new token had."""
+    if isinstance(wanted, str) or not all(isinstance(token, str) and token.strip() for token in wanted):
+        raise InputError(f"added_tokens must be a list of texts, none of them blank, not {quoted(wanted)}")
+    tokens, config = vocabulary
+    tokenizer, added, pieces = library_tokenizer(tokens, config), dict[str, AddedToken](), dict[int, list[int]]()
+    tokenizer.encode_special_tokens = True
+    has_spaces, passed = not isinstance(tokenizer.model, tokenizers.models.WordPiece), []
+    for token in map(str.strip, wanted):
+        # As it stands inside a sentence.
+        own, before = (tokenizer.encode(text, add_special_tokens=False).ids for text in (f"a {token}", "a"))
+        own, read = own[len(before) :], tokenizer.normalizer.normalize_str(token) if tokenizer.normalizer else token
+        if token in config.special_tokens or not read.strip():
+            raise InputError(f"{quoted(token)} cannot be added, as it is a special token or the tokenizer drops it")
+        if (
+            read in added
+            or tokenizer.token_to_id(token) is not None
+            or (len(own) == 1 and tokens[own[0]] != config.unk_token)
+        ):
+            passed.append(token)
+            continue
+        # A word is not looked for inside longer ones. Chinese and the like put no space between words.
+        is_word = bool(re.fullmatch(r"(?=[\0-\u0dff]+$)\w(.*\w)?", token))
+        added[read] = AddedToken(len(tokens) + len(added), token, is_word, lstrip=has_spaces, normalized=True)
+        pieces[added[read].id] = own
+    known = f" {len(passed):,} are in it already: {listing(passed, 5)}." if passed else ""
+    log.info("Added %d of the %d tokens to the vocabulary.%s", len(added), len(wanted), known)
+    return (_piped(tokenizer, list(added.values()), config, "added_tokens") if added else vocabulary), pieces
 
 
 def write_tokens(file: Path, tokens: Sequence[str]) -> None:
@@ -203,10 +194,18 @@ def write_vocabulary(
     tokenizer_class: str = "BertTokenizer",
     max_length: int = 512,
 ) -> None:
-    write_tokens(folder / "vocab.txt", tokens)
+    values = {"tokenizer_class": tokenizer_class, **{name: getattr(config, name) for name in FIRST_SETTINGS}}
+    if config.pipeline:
+        (folder / PIPELINE_FILE).write_text(config.pipeline, encoding="utf-8")
+        template = config.template({config.pad_token: 0}, Pipeline(config.pipeline))
+        inputs = ["input_ids", *["token_type_ids"] * template.second_segment, "attention_mask"]
+        values |= {"tokenizer_class": GENERIC_CLASS, "model_input_names": inputs}
+        values |= {"padding_side": "right" if template.start else "left"}
+        values |= {} if config.mask_token in tokens else {"mask_token": None}
+    else:
+        write_tokens(folder / "vocab.txt", tokens)
     # With these two, transformers gives the ids that the model was trained on.
-    matching = {"model_max_length": max_length, "split_special_tokens": True}
-    values = {"tokenizer_class": tokenizer_class, **dataclasses.asdict(config), **matching}
+    values |= {"model_max_length": max_length, "split_special_tokens": True}
     write_json(folder / "tokenizer_config.json", values | {_COUNT: len(tokens)})
 
 
@@ -247,7 +246,9 @@ def _check_size(folder: Path, files: TokenizerFiles, count: int, rows: int) -> N
     is_download = folder.parent.parent.name.startswith("models--")  # As its authors published it.
     # One spare row is far likelier a lost line than padding.
     is_padded = rows - count > 1 and any(rows == count + -count % step for step in _PADDING_STEPS)
-    is_witnessed = count == saved if saved else is_download or is_padded or bool(files.pipeline)
+    is_witnessed = (
+        count == saved if saved else is_download or is_padded or bool(files.pipeline) or not files.is_word_piece
+    )
     if count == rows or (count < rows and is_witnessed):
         return
     remedy = f'. If the model was trained with spare rows, put "{_COUNT}": {count} into tokenizer_config.json'

@@ -31,6 +31,7 @@ class Words(NamedTuple):
     row_splits: tf.Tensor  # [texts + 1], into the pieces
     first_piece: tf.Tensor  # [words]
     counts: tf.Tensor  # [texts], of words
+    parts: tf.Tensor  # The pieces that would start a word in raw text, which cuts "U.S." into four.
 
     def mark(self, values: tf.Tensor) -> tf.Tensor:
         """`[words]` to `[pieces]`, with zero on all but the first piece of a word."""
@@ -39,23 +40,29 @@ class Words(NamedTuple):
 
 def find_words(tokenizer: Tokenizer, text: tf.Tensor, per_piece: bool = False) -> tuple[Words, tf.Tensor, tf.Tensor]:
     """Split at spaces and punctuation as BERT does, or into single pieces. Also returns each word's start and end."""
-    pieces = tokenizer.splitter(text)
-    splits = tf.range(tf.size(pieces.ids) + 1) if per_piece else pieces.word_splits
-    counts = ragged.row_counts(tf.searchsorted(splits, pieces.row_splits))
-    words = Words(pieces.ids, pieces.row_splits, splits[:-1], counts)
-    return words, tf.gather(pieces.start, splits[:-1]), tf.gather(pieces.end, splits[1:] - 1)
+    pieces = (tokenizer.splitter.with_offsets if per_piece else tokenizer.splitter.with_words)(text)
+    firsts = tf.range(tf.size(pieces.ids)) if per_piece else pieces.word_firsts
+    counts = ragged.row_counts(tf.searchsorted(firsts, pieces.row_splits))
+    row_ends = tf.gather(pieces.row_splits, ragged.spread(counts)[0] + 1)
+    lasts = tf.minimum(tf.concat([firsts, tf.shape(pieces.ids)], 0)[1:], row_ends) - 1
+    words = Words(pieces.ids, pieces.row_splits, firsts, counts, firsts)
+    return words, tf.gather(pieces.start, firsts), tf.gather(pieces.end, lasts)
 
 
 def given_words(tokenizer: Tokenizer, words: tf.Tensor, length: tf.Tensor) -> Words:
-    """From `[batch, n]` strings. A word that leaves no piece, such as a zero-width space, is read as `[UNK]`."""
+    """From `[batch, n]` strings, which are read as if spaces stood between them.
+
+    A word that leaves no piece, such as a zero-width space, is read as `[UNK]`.
+    """
     flat, counts = ragged.real_cells(words, length)
-    pieces = tokenizer.splitter(flat)
+    pieces = tokenizer.splitter.with_words(tf.where(ragged.spread(counts)[1] > 0, " " + flat, flat))
     found = ragged.row_counts(pieces.row_splits)
     sizes = tf.maximum(found, 1)
     sources = ragged.ranges(tf.where(found > 0, pieces.row_splits[:-1] + 1, 0), sizes)
     ids = tf.gather(tf.concat([[tokenizer.unk_id], pieces.ids], axis=0), sources)
     splits = ragged.row_splits(sizes)
-    return Words(ids, tf.gather(splits, ragged.row_splits(counts)), splits[:-1], counts)
+    parts = tf.gather(ragged.indices(sources > 0), pieces.word_firsts)
+    return Words(ids, tf.gather(splits, ragged.row_splits(counts)), splits[:-1], counts, parts)
 
 
 class WordWindows:
@@ -78,7 +85,7 @@ class QuestionWindows:
     """A question with each part of its context, and the way between those columns and the context's characters."""
 
     def __init__(self, tokenizer: Tokenizer, question: tf.Tensor, context: tf.Tensor, max_length: int) -> None:
-        asked, self._pieces = tokenizer.splitter(read_start(question)), tokenizer.splitter(context)
+        asked, self._pieces = tokenizer.splitter(read_start(question)), tokenizer.splitter.with_words(context)
         counts, template = ragged.row_counts(asked.row_splits), tokenizer.template
         kept, stride = template.question_windows(counts, max_length, tf)
         self.truncated = (kept < counts) | (tf.strings.length(question) > MAX_READ_BYTES)
@@ -90,6 +97,7 @@ class QuestionWindows:
             Segment(self._pieces.ids, self._windows.first, self._windows.size),
         ]
         self.features = Grid(template, segments).features()
+        self._no_answer = template.summary_column(ragged.count_true(self.features["padding_mask"]))
         self._piece_of_column_0 = self._windows.first - template.second_column(kept)
 
     def characters(self, window: tf.Tensor, first: tf.Tensor, last: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -102,8 +110,8 @@ class QuestionWindows:
         return start, end
 
     def columns(self, start: tf.Tensor, end: tf.Tensor) -> tf.Tensor:
-        """From a span of characters for each question to `[windows, 2]`: 0, 0 where a window does not hold it all."""
-        rows = ragged.spread(ragged.row_counts(self._pieces.row_splits))[0]
+        """From a span of characters for each question to `[windows, 2]`: `[CLS]` where a window lacks some."""
+        rows = self._pieces.rows()
         touched = (self._pieces.end > tf.gather(start, rows)) & (self._pieces.start < tf.gather(end, rows))
         pieces, rows = ragged.indices(touched), tf.boolean_mask(rows, touched)
         first, last = (
@@ -111,7 +119,8 @@ class QuestionWindows:
             for extreme in (tf.math.unsorted_segment_min, tf.math.unsorted_segment_max)
         )
         inside = (self._windows.first <= first) & (first <= last) & (last < self._windows.first + self._windows.size)
-        return tf.where(inside[:, None], tf.stack([first, last], axis=1) - self._piece_of_column_0[:, None], 0)
+        found = tf.stack([first, last], axis=1) - self._piece_of_column_0[:, None]
+        return tf.where(inside[:, None], found, self._no_answer[:, None])
 
 
 def cut_spans(text: tf.Tensor, row: tf.Tensor, start: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

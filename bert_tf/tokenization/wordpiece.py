@@ -1,8 +1,7 @@
 """BERT's splitter: text to word pieces with character offsets, in ops that stock TF Serving has.
 
 Each of its character rules (cleaning, case, accents, word breaks) acts on one code point at a time, so they fit in a
-table. That is filled by running every code point through Hugging Face `tokenizers`. It therefore follows that library's
-Unicode versions, and not those of the Python that exports a model or of the server that runs it.
+table.
 """
 
 import functools
@@ -15,18 +14,18 @@ import tensorflow_text
 from tokenizers import normalizers, pre_tokenizers
 
 from bert_tf.schema.limits import MAX_WORD_CHARACTERS
+from bert_tf.tokenization.characters import CODE_POINTS, PLANE, Expansions, in_planes, separated
+from bert_tf.tokenization.pipeline import CONTINUATION
 from bert_tf.tokenization.ragged import indices
-from bert_tf.tokenization.vocabulary import CONTINUATION
+from bert_tf.tokenization.text import Pieces, Text
 
 # What a normalized character does to the word around it. 0 marks an empty slot.
 LETTER, ALONE, SPACE = 1, 2, 3
 KIND_BITS = 2
 PAGE_BITS = 7
 
-_PLANE = 0x10000
 # Planes 3 to 13 hold only letters and unassigned code points, which no rule changes.
 _PROBED_PLANES = (0, 1, 2, 14, 15, 16)
-_SEPARATOR = 4 * _PLANE
 
 
 class CharacterTable(NamedTuple):
@@ -42,20 +41,14 @@ class CharacterTable(NamedTuple):
 
 @functools.cache
 def character_table(lowercase: bool, strip_accents: bool, split_chinese: bool) -> CharacterTable:
-    probed = np.concatenate([np.arange(plane * _PLANE, (plane + 1) * _PLANE) for plane in _PROBED_PLANES])
-    probed = probed[(probed < 0xD800) | (probed > 0xDFFF)]
     normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=split_chinese, strip_accents=strip_accents, lowercase=lowercase
     )
-    normalized = _code_points(normalizer.normalize_str(_separated(probed)))
+    probed, splits, characters = Expansions.of(normalizer, in_planes(_PROBED_PLANES))
+    probe = np.repeat(np.arange(len(probed)), np.diff(splits))
+    source, slot, kinds = probed[probe], np.arange(len(probe)) - splits[probe], _kinds(characters)
 
-    separators = np.flatnonzero(normalized == _SEPARATOR)
-    places = np.flatnonzero(normalized != _SEPARATOR)
-    probe = np.searchsorted(separators, places) - 1
-    source, slot, characters = probed[probe], places - separators[probe] - 1, normalized[places]
-    kinds = _kinds(characters)
-
-    slots = np.zeros((17 * _PLANE, slot.max() + 1), np.int32)
+    slots = np.zeros((CODE_POINTS, slot.max() + 1), np.int32)
     slots[:, 0] = LETTER
     slots[probed] = 0
     slots[source, slot] = np.where(kinds == SPACE, 0, characters - source) << KIND_BITS | kinds
@@ -70,31 +63,12 @@ def character_table(lowercase: bool, strip_accents: bool, split_chinese: bool) -
 
 def _kinds(characters: np.ndarray) -> np.ndarray:
     """Between two letters, a space vanishes, punctuation becomes a word and a letter joins them."""
-    distinct, inverse = np.unique(characters, return_inverse=True)
+    # All punctuation and all spaces are in the first two planes.
+    distinct, inverse = np.unique(np.where(characters < 2 * PLANE, characters, ord("a")), return_inverse=True)
     kinds = np.full(2 * len(distinct) + 1, SPACE)
-    for _, (start, end) in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(_separated(distinct)):
+    for _, (start, end) in pre_tokenizers.BertPreTokenizer().pre_tokenize_str(separated(distinct)):
         kinds[start:end] = ALONE if end - start == 1 else LETTER
     return kinds[1::2][inverse]
-
-
-def _separated(code_points: np.ndarray) -> str:
-    text = np.full(2 * len(code_points) + 1, _SEPARATOR, "<u4")
-    text[1::2] = code_points
-    return text.tobytes().decode("utf-32-le")
-
-
-def _code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4").astype(np.int64)
-
-
-class Pieces(NamedTuple):
-    """The pieces of a batch of texts, end to end. Text `i` owns `row_splits[i]` to `row_splits[i + 1]`."""
-
-    ids: tf.Tensor  # [pieces]
-    start: tf.Tensor  # [pieces], in code points of the caller's text
-    end: tf.Tensor  # [pieces]
-    row_splits: tf.Tensor  # [texts + 1]
-    word_splits: tf.Tensor  # [words + 1]
 
 
 class WordPiece:
@@ -106,7 +80,6 @@ class WordPiece:
         # the others become entries with a space, which no word has.
         entries = [token if token and ids[token] == index else f"{index} " for index, token in enumerate(vocabulary)]
         self._unknown_id = ids[unknown_token]
-        self.continues_word = [token.startswith(CONTINUATION) for token in vocabulary]  # By id.
         with tf.init_scope():
             self._page_starts = tf.constant(table.page_starts)
             self._slots = tf.constant(table.slots)
@@ -121,10 +94,12 @@ class WordPiece:
                 no_pretokenization=True,
             )
 
-    def __call__(self, text: tf.Tensor) -> Pieces:
-        """Split `[batch]` strings. Invalid UTF-8 decodes to U+FFFD, which the table drops."""
-        # The added space keeps the words of neighbouring texts apart.
-        text_splits, code_points = tf.raw_ops.UnicodeDecode(input=text + " ", input_encoding="UTF-8", Tsplits=tf.int32)
+    def __call__(self, text: Text) -> Pieces:
+        return self.split_ended(text.ended(" "))
+
+    def split_ended(self, text: Text) -> Pieces:
+        """Each text ends in a space, which keeps its last word from the next one's first."""
+        code_points, text_splits = text
         characters, origins, word_splits = self._split_words(code_points)
         word_lengths = word_splits[1:] - word_splits[:-1]
         words = tf.raw_ops.UnicodeEncode(input_values=characters, input_splits=word_splits, output_encoding="UTF-8")
@@ -142,7 +117,7 @@ class WordPiece:
         text_start = tf.gather(text_splits, tf.searchsorted(text_splits, start, side="right") - 1)
 
         row_splits = tf.gather(piece_splits, tf.searchsorted(tf.gather(origins, word_splits[:-1]), text_splits))
-        return Pieces(ids, start - text_start, end - text_start, row_splits, piece_splits)
+        return Pieces(ids, start - text_start, end - text_start, row_splits, piece_splits[:-1])
 
     def _split_words(self, code_points: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Return the normalized characters without spaces, the input index of each, and where words start."""

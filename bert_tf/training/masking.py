@@ -41,7 +41,7 @@ def mask_tokens(
     maskable = tokenizer.is_text(features)
     words = units = None
     if unit != "token":
-        starts_word = ~(tf.gather(tokenizer.splitter.continues_word, ids) & tf.roll(maskable, 1, axis=1))
+        starts_word = ~(tf.gather(tokenizer.continues_word, ids) & tf.roll(maskable, 1, axis=1))
         words = tf.cumsum(tf.cast(starts_word, tf.int32), axis=1) - 1
         units = words if unit == "word" else _spans(words, seeds[3])
     positions, real = choose_positions(maskable, seeds[0], share, units)

@@ -12,7 +12,7 @@ class Counter(TaskModel[Counting]):
     uses_pooler = True
 
     def new_head(self):
-        return PooledHead(self.encoder.config, 1)
+        return PooledHead(self.encoder, 1)
 
     def decode(self, values, features):
         return {"number": tf.minimum(tf.cast(values[:, 0] + 0.5, tf.int32), self.task.most)}
