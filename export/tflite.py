@@ -76,8 +76,8 @@ def _for_litert(model: TaskModel) -> Iterator[None]:
     """The static layout, no loop, and dense layers in the form that the converter makes builtin ops of."""
 
     def encode(encoder: Encoder, inputs: Features, **options: Any) -> Features:
-        inputs, blocks = inputs | {"example_ids": inputs["padding_mask"]}, -(-model.max_length // _QUERY_BLOCK)
-        return type(encoder).call(encoder, inputs, **options | {"query_blocks": blocks})
+        options["query_blocks"] = -(-model.max_length // _QUERY_BLOCK)
+        return type(encoder).call(encoder, inputs | {"example_ids": inputs["padding_mask"]}, **options)
 
     def plain(layer: Dense | Activation) -> Callable[[tf.Tensor], tf.Tensor]:
         activation = tf.nn.gelu if layer.activation == "gelu" else ACTIVATIONS[layer.activation]

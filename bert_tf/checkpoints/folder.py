@@ -41,14 +41,8 @@ from bert_tf.tokenization.tokenizer_files import TokenizerFiles
 from bert_tf.tokenization.vocabulary import MODULES_FILE, stated_length, vocabulary_of, with_new_tokens
 
 _TOKEN_TABLE, _SEGMENT_TABLE = "embeddings.word_embeddings.weight", "embeddings.token_type_embeddings.weight"
-_OUTPUT_TABLES = (
-    "cls.predictions.decoder.weight",
-    "vocab_projector.weight",
-    "lm_head.decoder.weight",
-    "predictions.decoder.weight",
-    "generator_lm_head.weight",
-    "decoder.weight",
-)
+_DECODERS = ("cls.predictions.decoder", "lm_head.decoder", "predictions.decoder")
+_OUTPUT_TABLES = [f"{layer}.weight" for layer in (*_DECODERS, "vocab_projector", "generator_lm_head", "decoder")]
 
 _SQUAD_2 = re.compile(r"squad[ _-]?v?\.?2(?!\d)", re.IGNORECASE)
 
@@ -111,6 +105,8 @@ class Checkpoint:
                 raise InputError(f"{self.name} has {ADAPTER_CONFIG}, so its only weights must be an adapter's")
             check_adapter_tensors(folder / ADAPTER_CONFIG, open_safetensors(folder / ADAPTER_WEIGHTS))
         tensors = open_adapted(folder, self.family) if self._is_adapter else open_tensors(folder)
+        # Files may hold this bias twice. In the published ALBERT the two differ, and transformers adds the decoder's.
+        tensors |= {f"{MASKED_TOKEN_HEAD}.bias": read for each in _DECODERS if (read := tensors.get(f"{each}.bias"))}
         if self.head_pooling == "mean":
             tensors |= open_safetensors(folder / HEAD_WEIGHTS, lambda name: name.replace("linear.", "classifier."))
         if not self._reads_segments and (segments := tensors.get(_SEGMENT_TABLE)):
