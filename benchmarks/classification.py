@@ -41,10 +41,11 @@ CASES = {
     "single": Case("One sentence", 1, 30),
 }
 
-_MODEL = flags.DEFINE_string("model", "google-bert/bert-base-uncased", "A BERT. One for SST-2 is also scored.")
+_MODEL = flags.DEFINE_string("model", "google-bert/bert-base-uncased", "A model. One for SST-2 is also scored.")
 _CASES = flags.DEFINE_list("cases", list(CASES), "Which cases to run.")
 _PRECISIONS = flags.DEFINE_list("precisions", [*PEERS, "tflite:int8"], "Which of our exports to run.")
 _WITHOUT = flags.DEFINE_list("without", [], "Peers to leave out.")
+_FINALISTS = flags.DEFINE_integer("finalists", None, "How many of the fastest peers are timed after the trial.")
 _PLOT = flags.DEFINE_string("plot", None, "A picture of the ratios to write.")
 flags.register_validator("cases", lambda names: set(names) <= set(CASES), f"choose from {', '.join(CASES)}")
 
@@ -101,7 +102,9 @@ def main() -> None:
                 for case in (CASES[name] for name in _CASES.value):
                     print(end=f"{kind}, ")
                     sets, is_exact = long if case.is_long else short, precision == "float32"
-                    measured = run_case(case, sets, workers, rounds(), FINALISTS[precision], is_exact)
+                    measured = run_case(
+                        case, sets, workers, rounds(), _FINALISTS.value or FINALISTS[precision], is_exact
+                    )
                     table[case.title, kind] = measured
                     if case.may_sort:
                         rows = [text for rows in short.values() for text in rows[: case.rows * rounds()]]

@@ -35,19 +35,19 @@ class _Peer(Predictor):
 
     def _predict(self, logits: Logits, texts: list[str]) -> np.ndarray:
         inputs = self._tokenizer(texts, padding=True, truncation=True, return_tensors="np")
-        scores = np.exp(logits({name: inputs[name] for name in _NAMES}))
+        scores = np.exp(logits({name: inputs[name] for name in _NAMES if name in inputs}))
         return scores / scores.sum(axis=-1, keepdims=True)
 
 
 class PyTorch(_Peer):
     def __init__(self, folder: Path) -> None:
-        model = _load(folder, "sdpa").to(getattr(torch, folder.name))
+        model = _load(folder).to(getattr(torch, folder.name))
 
         @torch.inference_mode()
         def logits(inputs: Inputs) -> np.ndarray:
             return model(**{name: torch.from_numpy(values) for name, values in inputs.items()}).logits.float().numpy()
 
-        super().__init__(folder, {"sdpa": logits})
+        super().__init__(folder, {model.config._attn_implementation: logits})
 
 
 class OnnxRuntime(_Peer):
@@ -89,14 +89,17 @@ class OpenVino(_Peer):
                 "INFERENCE_NUM_THREADS": _CORES,
             }
             compiled = openvino.Core().compile_model(model, "CPU", settings)
-            return lambda inputs: compiled([inputs[name] for name in _NAMES])[0]
+            return lambda inputs: compiled(list(inputs.values()))[0]
 
-        direct = openvino.convert_model(_Logits(_load(folder, "sdpa")), example_input=_example(folder))
+        direct = openvino.convert_model(_Logits(_load(folder)), example_input=_example(folder))
         if folder.name == "int8":
             import nncf
 
             texts = json.loads((folder / "calibration.json").read_text())[:100]
-            rows = [[_tokenizer(folder)(text, return_tensors="np")[name] for name in _NAMES] for text in texts]
+            rows = [
+                [_tokenizer(folder)(text, return_tensors="np")[name] for name in _NAMES[: len(_example(folder))]]
+                for text in texts
+            ]
             model = nncf.quantize(
                 direct, nncf.Dataset(rows), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(rows)
             )
@@ -218,7 +221,7 @@ class _Training:
 
 class Transformers(_Training):
     def __init__(self, folder: Path) -> None:
-        super().__init__(_load(folder, "sdpa"))
+        super().__init__(_load(folder))
         self.tokenizer = _tokenizer(folder)
 
     def run(self, job: Job) -> Job:
@@ -262,12 +265,15 @@ class _Logits(torch.nn.Module):
         self.model = model
         self.eval()
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor, segments: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=ids, attention_mask=mask, token_type_ids=segments).logits
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor, *segments: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(_NAMES, (ids, mask, *segments), strict=False))).logits
 
 
-def _load(folder: Path, attention: str) -> torch.nn.Module:
-    return transformers.BertForSequenceClassification.from_pretrained(folder / "model", attn_implementation=attention)
+def _load(folder: Path, attention: str | None = None) -> torch.nn.Module:
+    """By default with SDPA, where the family has it."""
+    return transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder / "model", attn_implementation=attention
+    )
 
 
 @functools.cache
@@ -277,16 +283,17 @@ def _tokenizer(folder: Path) -> transformers.BertTokenizer:
 
 def _example(folder: Path) -> tuple[torch.Tensor, ...]:
     inputs = _tokenizer(folder)(["short", "a somewhat longer text"], padding=True, return_tensors="pt")
-    return tuple(inputs[name] for name in _NAMES)
+    return tuple(inputs[name] for name in _NAMES if name in inputs)
 
 
 def _onnx(folder: Path) -> Path:
     file = folder.parent / "model.onnx"
     if not file.exists():
-        axes = {name: {0: "batch", 1: "length"} for name in _NAMES}
+        names = _NAMES[: len(_example(folder))]
+        axes = {name: {0: "batch", 1: "length"} for name in names}
         model = _Logits(_load(folder, "eager"))
         torch.onnx.export(
-            model, _example(folder), file, input_names=_NAMES, dynamic_axes=axes, opset_version=17, dynamo=False
+            model, _example(folder), file, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
         )
     return file
 

@@ -77,10 +77,11 @@ def _conversion(name: str, commit: str) -> str | None:
     noted = Path(huggingface_hub.cached_assets_path("bert-tf", name)) / commit  # For when the Hub is out of reach.
     if noted.is_file():
         return noted.read_text()
+    api = huggingface_hub.HfApi()
     with contextlib.suppress(OSError):
-        for found in huggingface_hub.get_repo_discussions(name, author=_CONVERTER, discussion_type="pull_request"):
+        for found in api.get_repo_discussions(name, author=_CONVERTER, discussion_type="pull_request"):
             if (found.author, found.title) == (_CONVERTER, _CONVERSION_TITLE):
-                newest, *earlier = huggingface_hub.list_repo_commits(name, revision=found.git_reference)
+                newest, *earlier = api.list_repo_commits(name, revision=found.git_reference)
                 if earlier and earlier[0].commit_id == commit:
                     with storage.writing(noted) as aside:
                         Path(aside).write_text(newest.commit_id)

@@ -154,13 +154,13 @@ def sentencepiece_model(model: bytes, name: str) -> tf.Tensor:
     return _sentencepiece_ops().sentencepiece_op(model=model, shared_name=name)
 
 
-def sentencepiece_pieces(model: tf.Tensor, strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The likeliest pieces' numbers, their row splits, and their starts and ends in bytes."""
+def sentencepiece_pieces(model: tf.Tensor, strings: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The likeliest pieces' numbers, their row splits, and their sizes in bytes."""
     plain = {"nbest_size": 0, "alpha": 1.0, "add_bos": False, "add_eos": False, "reverse": False}
     numbers, splits, start, end = _sentencepiece_ops().sentencepiece_tokenize_with_offsets_op(
         model, strings, **plain, Tsplits=tf.int32
     )
-    return numbers, splits, tf.cast(start, tf.int32), tf.cast(end, tf.int32)
+    return numbers, splits, tf.cast(end - start, tf.int32)
 
 
 def _sentencepiece_ops() -> ModuleType:

@@ -29,6 +29,10 @@ NER = "dslim/bert-base-NER"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+ROBERTA = "FacebookAI/roberta-base"
+MODERNBERT = "answerdotai/ModernBERT-base"
+ALBERT = "albert/albert-base-v2"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 
 TEXTS = ["A gripping, funny film.", "", "Dull.", "Café naïve: 好 😀 [SEP] unaffable " * 4, "It was not bad at all"]
 

@@ -1,12 +1,12 @@
 """A `tokenizer.json`: its parts, and which of them we refuse. Nothing here imports TensorFlow."""
 
 import functools
+import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import orjson
 import tokenizers
 
 from bert_tf.errors import InputError, listing
@@ -67,7 +67,7 @@ def re2_pattern(described: Settings) -> str:
 def bare_tokenizer(**parts: Settings | None) -> tokenizers.Tokenizer:
     """These parts around a model to which every text is one token."""
     model = {"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}
-    return tokenizers.Tokenizer.from_str(orjson.dumps({"model": model, **parts}).decode())
+    return tokenizers.Tokenizer.from_str(json.dumps({"model": model, **parts}, ensure_ascii=False))
 
 
 def read_template(processor: tokenizers.processors.PostProcessor | None, pad: int, source: Path | str) -> Template:
@@ -96,7 +96,7 @@ class Pipeline:
     """The JSON is as `tokenizers` writes it today, whatever release wrote the file."""
 
     def __init__(self, serialized: str) -> None:
-        self.parts: Settings = orjson.loads(serialized)
+        self.parts: Settings = json.loads(serialized)
         self.model: Settings = self.parts["model"]
 
     @classmethod
@@ -109,7 +109,7 @@ class Pipeline:
         return read_template(bare_tokenizer(post_processor=self.parts["post_processor"]).post_processor, pad, "")
 
     def serialized(self) -> str:
-        return orjson.dumps(self.parts).decode()
+        return json.dumps(self.parts, ensure_ascii=False)
 
     def steps(self, part: str) -> list[Settings]:
         """Those of "normalizer", "pre_tokenizer" or "post_processor"."""
@@ -181,7 +181,7 @@ class Pipeline:
                 for each in self.parts["added_tokens"]
             ]
             parts |= {"model": self.model | {"vocab": pieces}, "added_tokens": added}
-        tokenizer = tokenizers.Tokenizer.from_str(orjson.dumps(parts).decode())
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(parts, ensure_ascii=False))
         tokenizer.encode_special_tokens = True
         return tokenizer
 

@@ -106,13 +106,12 @@ class Subwords(tf.saved_model.experimental.TrackableResource):
     def __call__(self, text: Text) -> Pieces:
         symbols = self._find_words(text)
         word_splits = tf.concat([ragged.indices(symbols.starts_word), tf.shape(symbols.points)], 0)
-        words = Text(symbols.points, word_splits).encode()
-        numbers, piece_splits, start, end = internals.sentencepiece_pieces(self.resource_handle, words)
-        # The op counts bytes within a word.
-        offset = tf.gather(
-            ragged.row_splits(tf.strings.length(words)), ragged.spread(ragged.row_counts(piece_splits))[0]
-        )
+        words, repeats = tf.unique(Text(symbols.points, word_splits).encode())
+        numbers, splits, sizes = internals.sentencepiece_pieces(self.resource_handle, words)
+        # The op counts bytes. Pieces tile the words, so their lengths in symbols give their places.
         is_lead = tf.cast(tf.io.decode_raw(tf.strings.reduce_join(words), tf.uint8) // 64 != 2, tf.int32)
-        origins = tf.gather(symbols.origins, tf.cumsum(is_lead) - 1)
-        first, last = tf.gather(origins, offset + start), tf.gather(origins, offset + end - 1)
-        return Pieces.at(text, tf.gather(self._ids, numbers), first, last)
+        lengths = ragged.row_counts(tf.gather(ragged.row_splits(is_lead), ragged.row_splits(sizes)))
+        pieces = ragged.ranges(tf.gather(splits, repeats), tf.gather(ragged.row_counts(splits), repeats))
+        edges = ragged.row_splits(tf.gather(lengths, pieces))
+        first, last = tf.gather(symbols.origins, edges[:-1]), tf.gather(symbols.origins, edges[1:] - 1)
+        return Pieces.at(text, tf.gather(tf.gather(self._ids, numbers), pieces), first, last)

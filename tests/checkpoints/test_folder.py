@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,13 +135,13 @@ def test_a_checkpoint_without_a_pooler_gets_one_only_with_a_new_head(copy, caplo
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"model_type": "roberta"}, 'model_type "roberta" is not supported'),
+        ("config.json", {"model_type": "longformer"}, 'model_type "longformer" is not supported'),
         ("config.json", {"hidden_act": "swish"}, 'hidden_act "swish" is not supported'),
         ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type='relative_key'"),
         ("config.json", {"add_cross_attention": True}, "add_cross_attention=True"),
         ("config.json", {"num_hidden_layers": 1}, r"no place for: encoder\.layer\.1"),
         ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
-        ("tokenizer_config.json", {"added_tokens_decoder": {"30522": {"content": "<url>"}}}, "added tokens.*<url>"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"30522": {"content": "<url>"}}}, "has 30523 tokens"),
         ("bert_tf.json", {"format_version": 2}, "format version 2"),
     ],
 )
@@ -164,14 +166,38 @@ def test_a_published_config_tells_the_task(copy, changes, task):
         bert_tf.TextClassifier.from_pretrained(copy)
 
 
-def test_pickles_and_cut_files_are_refused(copy):
+def test_cut_files_are_refused(copy):
     weights = copy / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:1_000_000])
-    with pytest.raises(bert_tf.InputError, match="damaged or incomplete"):
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        weights = weights.rename(copy / name)
+        with pytest.raises(bert_tf.InputError, match="damaged or incomplete"):
+            bert_tf.load(copy)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pytorchs_weights_are_read_where_pytorch_is_installed(trained, copy, monkeypatch, is_zip):
+    tensors = {
+        name: torch.tensor(each) for name, each in safetensors.numpy.load_file(copy / "model.safetensors").items()
+    }
+    torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    (copy / "model.safetensors").unlink()
+    np.testing.assert_array_equal(our_logits(bert_tf.load(copy), TEXTS), our_logits(trained, TEXTS))
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(bert_tf.InputError, match=r'pip install "\.\[torch\]"'):
         bert_tf.load(copy)
-    weights.rename(copy / "pytorch_model.bin")
-    with pytest.raises(bert_tf.InputError, match="never read"):
+
+
+def test_code_in_a_pickle_never_runs(copy):
+    class Intruder:
+        def __reduce__(self):
+            return Path.touch, (copy / "ran",)
+
+    torch.save({"classifier.bias": Intruder()}, copy / "pytorch_model.bin")
+    (copy / "model.safetensors").unlink()
+    with pytest.raises(bert_tf.InputError, match="holds more than tensors"):
         bert_tf.load(copy)
+    assert not (copy / "ran").exists()
 
 
 def test_the_stored_head_follows_the_order_of_the_labels_and_other_labels_get_a_new_one(trained, trained_folder):

@@ -4,13 +4,18 @@ import hashlib
 import http.server
 import json
 import re
+import shutil
 import threading
 
 import huggingface_hub.constants
 import pytest
+import safetensors.torch
+import torch
 
 import bert_tf
 from tests.checkpoints.published import TOKENS, edit_json, write_peer_model
+
+DATE = "2024-01-01T00:00:00.000Z"
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -19,12 +24,19 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append(self.path)
         name, action, revision, file = re.fullmatch(
-            r"(?:/api/models)?/org/([^/]+)/(revision|tree|resolve)/([^/?]+)/?([^?]*).*", self.path
+            r"(?:/api/models)?/org/([^/]+)/(\w+)/?([^/?]*)/?([^?]*).*", self.path.replace("refs%2Fpr%2F", "pr")
         ).groups()
+        if action == "discussions":
+            listed = {"discussions": self.server.discussions, "count": len(self.server.discussions), "start": 0}
+            return self.reply(200, {}, json.dumps(listed).encode())
         commits = {hashlib.sha1(bytes(each)).hexdigest(): each for each in (self.server.root / name).glob("*")}
         commit = next((key for key, folder in commits.items() if revision in (key, folder.name)), None)
         if not commit:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound" if commits else "RepoNotFound"})
+        if action == "commits":  # Every revision is one commit after `main`.
+            history = [commit, next(key for key, folder in commits.items() if folder.name == "main")]
+            details = {"authors": [], "date": DATE, "title": "", "message": ""}
+            return self.reply(200, {}, json.dumps([{"id": each, **details} for each in history]).encode())
         if action == "revision":
             return self.reply(200, {}, json.dumps({"id": f"org/{name}", "sha": commit}).encode())
         files = {str(each.relative_to(commits[commit])): each.read_bytes() for each in commits[commit].rglob("*.*")}
@@ -58,6 +70,7 @@ def hub(tmp_path, monkeypatch):
             "ENDPOINT": url,
             "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }
         for name, value in settings.items():
@@ -87,7 +100,7 @@ def test_a_revision_pins_a_version_also_under_an_adapter(hub, tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("config.json", {"model_type": "roberta"}, "roberta"),
+        ("config.json", {"model_type": "longformer"}, "longformer"),
         ("tokenizer_config.json", {"tokenizer_class": "BertJapaneseTokenizer"}, "BertJapaneseTokenizer"),
         ("modules.json", [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}], "Dense"),
     ],
@@ -99,6 +112,22 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
         bert_tf.load("org/model")
     assert any(file in path for path in hub.asked)
     assert not any("safetensors" in path for path in hub.asked)
+
+
+@pytest.mark.parametrize("author", ["SFconvertbot", "stranger"])
+def test_a_pickle_gives_way_only_to_the_hubs_own_conversion(hub, author, monkeypatch):
+    main = write_classifier(hub.root / "model" / "main", "ab")
+    shutil.copytree(main, hub.root / "model" / "pr1")
+    torch.save(safetensors.torch.load_file(main / "model.safetensors"), main / "pytorch_model.bin")
+    (main / "model.safetensors").unlink()
+    title = "Adding `safetensors` variant of this model"
+    proposal = {"title": title, "num": 1, "author": {"name": author}, "status": "open", "isPullRequest": True}
+    hub.discussions = [proposal | {"createdAt": DATE, "repo": {"name": "org/model", "type": "model"}}]
+    assert bert_tf.load("org/model").labels == ["a", "b"]
+    fetched = {path.rpartition("/")[2] for path in hub.asked} & {"model.safetensors", "pytorch_model.bin"}
+    assert fetched == {"model.safetensors" if author == "SFconvertbot" else "pytorch_model.bin"}
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert bert_tf.load("org/model").labels == ["a", "b"]
 
 
 def test_a_gated_model_needs_a_token_and_an_unknown_one_does_not_exist(hub):

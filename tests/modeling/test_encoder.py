@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bert_tf
-from bert_tf.checkpoints.architectures import FAMILIES, Family
+from bert_tf.checkpoints.architectures import Family
 from bert_tf.checkpoints.encoder import encoder_weights
-from bert_tf.modeling.attention import POSITIONS, LearnedPositions
+from bert_tf.checkpoints.families import FAMILIES
 from bert_tf.modeling.config import Parts
-from bert_tf.modeling.encoder import FEED_FORWARD, FeedForward
-from bert_tf.modeling.layers import Dense, Dropout
+from bert_tf.modeling.layers import Dropout
+from bert_tf.modeling.positions import POSITIONS, LearnedPositions
 from bert_tf.schema.classify import Classification
-from tests.resources import TEXTS, TINY, UNCASED, assert_same
+from tests.resources import TEXTS, TINY, UNCASED
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_parameter_counts_are_those_of_transformers(size, millions):
     config = bert_tf.BertConfig.from_size(size)
     count = bert_tf.BertEncoder(config, randomize=False).count_params()
     with torch.device("meta"):
-        expected = transformers.BertModel(transformers.BertConfig(**vars(config))).num_parameters()
+        expected = transformers.BertModel(transformers.BertConfig(**config.stated())).num_parameters()
     assert count == expected
     assert round(count / 1e6, 1) == millions
 
@@ -176,40 +176,17 @@ class Distances(LearnedPositions):
 
     has_table = False
 
-    def scores(self, query, key, pattern):
-        queries, keys = pattern.positions
-        return (
-            super().scores(query, key, pattern) - tf.cast(abs(queries[:, :, None] - keys[:, None]), tf.float32)[:, None]
-        )
-
-
-class Gated(FeedForward):
-    def __init__(self, config):
-        super().__init__(config)
-        self.gate = Dense(config.hidden_size, config.intermediate_size, config, name="gate")
-        self.layers.append(self.gate)
-
-    def __call__(self, hidden):
-        return self.contract(self.expand(hidden) * self.gate(hidden))
+    def scores(self, query, key, pattern, own):
+        return super().scores(query, key, pattern, own) - tf.cast(abs(pattern.distances), tf.float32)[:, None]
 
 
 def test_a_family_is_one_record_and_may_swap_the_parts_of_a_block(tiny_tokenizer, monkeypatch, tmp_path):
     monkeypatch.setitem(POSITIONS, "distances", Distances)
-    monkeypatch.setitem(FEED_FORWARD, "gated", Gated)
     parts = Parts(feed_forward="gated", positions="distances")
     monkeypatch.setitem(FAMILIES, "toy", Family(model_type="toy", class_prefix="Bert", parts=parts))
     encoder = bert_tf.BertEncoder(bert_tf.BertConfig(30522, 16, 2, 2, 32, initializer_range=0.3, model_type="toy"))
-
-    def encode(ids, **inputs):
-        inputs = {name: tf.constant([values]) for name, values in (inputs | {"token_ids": ids}).items()}
-        return encoder(inputs | {"padding_mask": inputs["token_ids"] > 0})["sequence_output"][0].numpy()
-
-    alone = encode([7, 8, 9, 0])[:3]
-    assert np.abs(encode([8, 7, 9])[2] - alone[2]).max() > 1e-3  # The order counts, though no table says so.
-    np.testing.assert_allclose(encode([5, 6, 7, 8, 9], example_ids=[1, 1, 2, 2, 2])[2:], alone, atol=1e-5)
-    np.testing.assert_allclose(encode([7, 8, 9], positions=[2, 1]), alone[[2, 1]], atol=1e-5)
-
     model = bert_tf.TextClassifier(encoder, tiny_tokenizer, Classification(labels=["a", "b"]))
-    model.save_pretrained(tmp_path / "folder")
-    for path in (tmp_path / "folder", model.export(tmp_path / "export")):
-        assert_same(bert_tf.load(path).predict(TEXTS), model.predict(TEXTS))
+    features = tiny_tokenizer(["a b c", "b a c"])
+    assert np.abs(np.diff(model(features), axis=0)).max() > 1e-3  # The order counts, though no table says so.
+    model.save_pretrained(tmp_path)
+    np.testing.assert_array_equal(bert_tf.load(tmp_path)(features), model(features))

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import bert_tf
-from bert_tf.checkpoints.architectures import BERT
 from bert_tf.checkpoints.encoder import as_stored
+from bert_tf.checkpoints.families import BERT
 from bert_tf.modeling.layers import Dropout
 from bert_tf.pretraining.batches import SplitCorpus, training_batches
 from tests.resources import TEXTS, UNCASED, shared, weights_of
