@@ -117,6 +117,8 @@ def test_the_python_examples_run(page, reader, trained, capsys):
         assert names["answers"]["label"] == names["student"].predict(["Where is my parcel?"])["label"]
     elif page == "recipes":
         assert f"```text\n{capsys.readouterr().out}```" in PAGES[page].read_text()
+    elif page == "models":
+        assert names["model"].tokenizer.vocabulary[-2:] == ("Zyntra", "<order id>")
     elif page == "pretraining":
         assert bert_tf.load(Path("runs/small")).task.name == "fill_mask"
     else:

@@ -18,9 +18,8 @@ from bert_tf import storage
 from bert_tf.errors import InputError, listing, log
 from bert_tf.schema import formats
 from bert_tf.schema.formats import VOCABULARY_FILES, is_prepared
-from bert_tf.settings import fill_settings, stable_values
+from bert_tf.settings import fill_settings
 from bert_tf.tokenization.tokenizer import Tokenizer
-from bert_tf.tokenization.vocabulary import FIRST_SETTINGS
 
 _FEATURES = {
     "document": tf.io.FixedLenFeature([], tf.int64),
@@ -204,8 +203,7 @@ def stored_vocabulary(folder: str | Path) -> Tokenizer:
 
 
 def vocabulary_digest(tokenizer: Tokenizer) -> str:
-    config = dataclasses.replace(tokenizer.config, strip_accents=tokenizer.config.strips_accents)
-    return digest([tokenizer.vocabulary, stable_values(config, FIRST_SETTINGS)])
+    return digest(tokenizer.splitting)
 
 
 def file_checksum(path: str) -> str:

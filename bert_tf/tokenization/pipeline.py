@@ -1,6 +1,7 @@
 """A `tokenizer.json`: its parts, and which of them we refuse. Nothing here imports TensorFlow."""
 
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Collection, Iterable
@@ -110,6 +111,14 @@ class Pipeline:
 
     def serialized(self) -> str:
         return json.dumps(self.parts, ensure_ascii=False)
+
+    def digest(self) -> str:
+        """Of what decides a text's pieces. A score's last digit may change each time `tokenizers` reads it."""
+        scores = [round(score, 4) for _, score in self.model["vocab"]] if self.model["type"] == "Unigram" else None
+        words = [{key: step[key] for key in step if key != "trim_offsets"} for step in self.steps("pre_tokenizer")]
+        added = [token for token in self.added_tokens if not token.special]
+        parts = [self.steps("normalizer"), words, added, self.model.get("merges"), scores]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def steps(self, part: str) -> list[Settings]:
         """Those of "normalizer", "pre_tokenizer" or "post_processor"."""

@@ -15,7 +15,7 @@ from bert_tf import storage
 from bert_tf.errors import InputError
 from bert_tf.hub import DESCRIPTIONS, locate
 from bert_tf.schema.limits import MAX_READ_BYTES, REPLY_VALUES
-from bert_tf.settings import Settings, stated_values
+from bert_tf.settings import Settings, stable_values, stated_values
 from bert_tf.tokenization import ragged
 from bert_tf.tokenization.pipeline import CONTINUATION, Pipeline
 from bert_tf.tokenization.size_checks import limited
@@ -154,9 +154,12 @@ class Tokenizer:
         return [token[:1].isalnum() and not token.startswith(BYTE_SPACE) for token in self.vocabulary]
 
     @property
-    def splitting(self) -> tuple[object, ...]:
-        """What decides a text's tokens."""
-        return self.vocabulary, dataclasses.replace(self.config, strip_accents=self.config.strips_accents)
+    def splitting(self) -> list[object]:
+        """What decides a text's tokens, as JSON values. Prepared corpora store a digest of it."""
+        if self.config.pipeline:
+            return [self.vocabulary, Pipeline(self.config.pipeline).digest(), dataclasses.astuple(self.template)]
+        config = dataclasses.replace(self.config, strip_accents=self.config.strips_accents)
+        return [self.vocabulary, stable_values(config, FIRST_SETTINGS)]
 
     def get_config(self) -> Settings:
         return {"vocabulary": list(self.vocabulary), **stated_values(self.config, FIRST_SETTINGS)}

@@ -90,6 +90,11 @@ def test_pairs_get_the_template_and_the_segments_of_tokenizers(name):
     assert [found[key][0].numpy().tolist() for key in ("token_ids", "segment_ids")] == [expected.ids, expected.type_ids]
 
 
+def test_a_tokenizer_is_the_same_one_after_saving(tmp_path):
+    ours(ALBERT).save_pretrained(tmp_path)
+    assert bert_tf.Tokenizer.from_pretrained(tmp_path).splitting == ours(ALBERT).splitting != ours(ROBERTA).splitting
+
+
 def test_a_typed_special_token_stays_text_though_unigram_has_it_as_a_piece():
     found = ours(XLM_ROBERTA)("good </s> bad")["token_ids"].numpy().tolist()[0]
     assert found.count(2) == 1 and twin(XLM_ROBERTA).tokenize(b"good </s> bad")["token_ids"].tolist() == found
