@@ -140,6 +140,19 @@ def _error(layer: Dense, grid: Grid, rows: np.ndarray) -> float:
     exact = rows @ weights + layer.bias.numpy()
     levels = np.clip(np.rint((rows - grid.low) / grid.step), 0, LEVELS)
     found = levels @ kernel.astype(np.float32) * scale + bias + rows[:, grid.outliers] @ weights[grid.outliers]
+    return _relative_error(found, exact)
+
+
+def error_by_token(layer: Dense, rows: np.ndarray) -> float:
+    """That of LiteRT's int8, in which each token has its own step, and each of the layer's outputs too."""
+    weights, bias = layer.kernel.numpy(), layer.bias.numpy()
+    steps, scale = np.ptp(rows, axis=1, keepdims=True) / LEVELS + 1e-20, np.abs(weights).max(0) / 127 + 1e-20
+    return _relative_error(
+        (np.rint(rows / steps) * steps) @ (np.rint(weights / scale) * scale) + bias, rows @ weights + bias
+    )
+
+
+def _relative_error(found: np.ndarray, exact: np.ndarray) -> float:
     # Row by row, or the huge outputs at [SEP] would hide the errors of all other tokens.
     sizes = np.square(exact).sum(1)
     return float(np.sqrt(np.mean(np.square(found - exact).sum(1) / np.maximum(sizes, np.median(sizes) + 1e-20))))

@@ -1,5 +1,6 @@
 """Checks an export before anything can serve it: its ops, its answers, and what a lower precision loses."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from tensorflow.core.framework import graph_pb2
 from bert_tf.errors import InputError, listing
 from bert_tf.runtime.predictor import Predictor
 from bert_tf.runtime.saved_model import ONEDNN_OPS, GraphModel
-from bert_tf.schema.inputs import Arrays, Columns, Inputs, Labels, row_count, to_numpy
+from bert_tf.schema.inputs import Arrays, Columns, Inputs, Labels, Row, row_count, to_numpy
+from bert_tf.schema.metrics import Scores
 from bert_tf.schema.retrieval import retrieval_data
 from bert_tf.settings import Settings
 
@@ -96,24 +98,35 @@ class AccuracyCheck:
         return self._model.task.read_columns(self._columns)
 
     def measure(self, export: Predictor, max_loss: float) -> Settings:
+        """`compare`, which must find no more than that loss."""
+        return self.accept(self.compare(export), max_loss)
+
+    def compare(self, export: Predictor) -> Settings:
         task = self._model.task
         if data := self._data:
-            scores = [task.report(model, data.columns, data.targets).metrics for model in (self._model, export)]
             metric = task.export_metric or task.metrics_for(data.columns)[0]
-            before, after = (each[metric] for each in scores)
+            before, after = self._scores[metric], task.report(export, data.columns, data.targets).metrics[metric]
         else:
-            rows = [list(model.predict_rows(self._columns)) for model in (self._model, export)]
-            metric, before, after = "agreement", 1.0, task.agreement(*rows)
-        if not (loss := round(before - after, 9)) <= max_loss:
-            hint = "" if data else " Labels would show whether the changed answers are worse."
+            metric, before = "agreement", 1.0
+            after = task.agreement(self._answers, list(export.predict_rows(self._columns)))
+        loss, examples = round(before - after, 9), row_count(self._columns)
+        return {"metric": metric, "float32": before, "export": after, "loss": loss, "examples": examples}
+
+    def accept(self, found: Settings, max_loss: float) -> Settings:
+        if not found["loss"] <= max_loss:
+            hint = "" if self._data else " Labels would show whether the changed answers are worse."
             raise InputError(
-                f"the export was discarded: its {metric} is {after:.4f} where float32 has {before:.4f}, on"
-                f" {row_count(self._columns)} examples. To accept that, raise max_loss from {max_loss}.{hint}"
+                f"the export was discarded: its {found['metric']} is {found['export']:.4f} where float32 has"
+                f" {found['float32']:.4f}, on {found['examples']} examples. To accept that, raise max_loss from"
+                f" {max_loss}.{hint}"
             )
-        return {
-            "metric": metric,
-            "float32": before,
-            "export": after,
-            "loss": loss,
-            "examples": row_count(self._columns),
-        }
+        return found
+
+    @functools.cached_property
+    def _scores(self) -> Scores:
+        assert self._data
+        return self._model.task.report(self._model, self._data.columns, self._data.targets).metrics
+
+    @functools.cached_property
+    def _answers(self) -> list[Row]:
+        return list(self._model.predict_rows(self._columns))

@@ -18,6 +18,8 @@ from bert_tf.settings import Settings
 from bert_tf.tasks.model import Answers, TaskModel
 from bert_tf.tokenization.size_checks import limited, size_checks
 
+_LONGEST_SAMPLE = 512  # In tokens. With 8,192, a server on a CPU would take minutes to warm up.
+
 
 class Signature(NamedTuple):
     function: Callable[..., Answers]  # Takes the inputs by name.
@@ -26,7 +28,8 @@ class Signature(NamedTuple):
 
 def signatures(model: TaskModel, with_examples: bool = False) -> dict[str, Signature]:
     task, plain = model.task, ["A first request."]
-    awkward = ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "A word. " * (model.max_length // 3 + 1)]
+    length = min(model.max_length, _LONGEST_SAMPLE)
+    awkward = ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "A word. " * (length // 3 + 1)]
     found = {name: Signature(function, []) for name, function in model.signatures().items()}
     for x in (*task.samples(plain), *task.samples(awkward)):
         columns = task.columns(x)

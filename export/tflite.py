@@ -8,10 +8,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.tools import flatbuffer_utils
 
 from bert_tf import storage
-from bert_tf.errors import InputError, listing
+from bert_tf.errors import InputError, listing, log
 from bert_tf.internals import sublayers, swapped
 from bert_tf.modeling.encoder import Encoder
 from bert_tf.modeling.layers import ACTIVATIONS, Activation, Dense
@@ -25,6 +28,7 @@ from bert_tf.tokenization.tokenizer import Features
 from bert_tf.tokenization.vocabulary import write_vocabulary
 from bert_tf.training.batching import without_length_groups
 
+from .calibration import error_by_token, observe
 from .checks import AccuracyCheck, compare_with_keras
 from .signatures import signatures
 
@@ -47,9 +51,45 @@ def write_tflite(model: TaskModel, folder: Path, precision: str, data: AccuracyC
     formats.TFLITE.write(folder, settings)
     export = LiteModel(folder)
     compare_with_keras(export.run, entry_points, is_exact=data is None)
-    if data:
-        measured = data.measure(export, max_loss)
-        formats.TFLITE.write(folder, settings | {"measured": measured})
+    if not data:
+        return
+    measured = data.compare(export)
+    for layers in _more_and_more_layers(model, data) if precision == "int8" and measured["loss"] > max_loss else ():
+        log.warning(
+            "int8 loses %.4f of %s, so %d layers are kept in float32.",
+            measured["loss"],
+            measured["metric"],
+            len(layers),
+        )
+        _restore_floats(folder / MODEL_FILE, layers)
+        formats.TFLITE.write(folder, settings := settings | {"float_layers": len(layers)})
+        if (measured := data.compare(LiteModel(folder)))["loss"] <= max_loss:
+            break
+    formats.TFLITE.write(folder, settings | {"measured": data.accept(measured, max_loss)})
+
+
+def _more_and_more_layers(model: TaskModel, data: AccuracyCheck) -> list[list[Dense]]:
+    """The blocks' dense layers that suffer most from 8 bits: an eighth of them, a quarter, half, and all."""
+    seen = observe(model, [layer for member in model.members() for layer in member.encoder.dense_layers()], data.inputs)
+    worst_first = sorted(seen, key=lambda layer: -error_by_token(layer, seen[layer].sample))
+    return [worst_first[:count] for count in sorted({-(-len(seen) // parts) for parts in (8, 4, 2, 1)})]
+
+
+def _restore_floats(file: Path, layers: list[Dense]) -> None:
+    """The converter cannot be told to pass over a layer, and renames tensors, so each is known by its weights."""
+    flatbuffer = flatbuffer_utils.convert_bytearray_to_object(bytearray(file.read_bytes()))
+    kernels = [np.ascontiguousarray(layer.kernel.numpy().T) for layer in layers]
+    for tensor in flatbuffer.subgraphs[0].tensors:
+        buffer = flatbuffer.buffers[tensor.buffer]
+        if tensor.type != schema.TensorType.INT8 or buffer.data is None:
+            continue
+        step, first_row = tensor.quantization.scale[0], np.asarray(buffer.data[: tensor.shape[-1]]).view(np.int8)
+        for kernel in kernels:
+            if kernel.shape == tuple(tensor.shape) and np.abs(first_row * step - kernel[0]).max() <= step:
+                tensor.type, tensor.quantization = schema.TensorType.FLOAT32, None
+                buffer.data = kernel.ravel().view(np.uint8)
+                break
+    file.write_bytes(flatbuffer_utils.convert_object_to_bytearray(flatbuffer))
 
 
 def _convert(model: TaskModel, sample: Arrays, precision: str, folder: Path) -> None:

@@ -1,13 +1,16 @@
 import atexit
+import functools
 import gc
 import importlib
 import json
 import os
+from unittest import mock
 
 import hypothesis
 import pytest
 
 import bert_tf
+from bert_tf import hub
 from bert_tf.cli.main import run_command
 from bert_tf.pretraining.prepared import PreparedCorpus
 from bert_tf.readers.layouts import read_examples
@@ -43,6 +46,34 @@ def _frozen_heap():
     yield
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_repeated_work():
+    """Commands in a process of their own still do both."""
+    from bert_tf.export import checks
+
+    from bert_tf.runtime import saved_model
+
+    download, config = hub._download, saved_model.session_config
+    remembered = functools.cache(lambda name, patterns: download(name, list(patterns)))
+
+    def once(name, patterns):
+        """The models of `org` are those of a test's own Hub."""
+        return download(name, patterns) if name.startswith("org/") else remembered(name, tuple(patterns))
+
+    def unoptimized(*arguments):
+        found = config(*arguments)
+        found.graph_options.rewrite_options.disable_meta_optimizer = True
+        return found
+
+    def checked(folder, fuse):
+        """Grappler is half of an export's time. Tests that load the export run it then."""
+        with mock.patch.object(saved_model, "session_config", unoptimized):
+            return saved_model.GraphModel(folder, fuse=fuse)
+
+    with mock.patch.object(hub, "_download", once), mock.patch.object(checks, "GraphModel", checked):
+        yield
 
 
 @pytest.fixture(scope="session")

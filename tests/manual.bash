@@ -26,6 +26,7 @@ bert-tf() {
 make() {
   case "$1" in
     install | test) set -- "$@" --dry-run ;;  # This very run is the test of these two.
+    demo) if [[ $# == 1 ]]; then set -- "$@" --dry-run; fi ;;&  # The next runs the same script on the same rows.
     demo) set -- "$@" ARGS="--model $TINY" ;;
     *) set -- "$1" "$2 --only_check_args" ;;  # They take from minutes to hours.
   esac

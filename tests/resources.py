@@ -44,6 +44,11 @@ def shared(name):
     return path
 
 
+def slow(*values):
+    """Parameters of a test that only `make test ARGS="-m slow"` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def tf220(program):
     """A program in the environment that has a TPU VM's packages."""
     if not (path := ROOT / ".venv-tf220" / "bin" / program).exists():

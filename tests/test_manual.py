@@ -80,8 +80,8 @@ def test_the_shell_examples_run(page, reader, tmp_path, corpus):
     printed = {key: value for line in output.splitlines() if line[:1] == "{" for key, value in json.loads(line).items()}
 
     if page == "README":
-        answers = re.findall(r"Over \w+:\n((?:  .*\n){3})", output)  # Of each demo, over REST and over gRPC.
-        assert len(answers) == 4 and answers[::2] == answers[1::2]
+        answers = re.findall(r"Over \w+:\n((?:  .*\n){3})", output)  # Over REST and over gRPC.
+        assert len(answers) == 2 and answers[0] == answers[1]
     if page == "recipes":
         assert "entity" in printed and printed["perplexity"] > 1 and "predictions" in printed
     elif page in ("README", "serving"):

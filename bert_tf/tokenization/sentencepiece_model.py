@@ -13,6 +13,7 @@ from bert_tf.settings import Settings
 
 _UNIGRAM, _BPE = 1, 2
 _NORMAL, _UNKNOWN = 1, 2
+_SCORE_STEPS = 2**16
 # The size of a trie, that trie without a key, and no replacement. Given no map at all, the op logs a line.
 _EMPTY_MAP = (1024).to_bytes(4, "little") + (1 << 10).to_bytes(4, "little") + bytes(1020) + b"\0"
 # The fields that we use of sentencepiece_model.proto: name, number and type.
@@ -54,7 +55,10 @@ def _serialized(kind: int, scored: dict[str, tuple[int, float]], unknown_id: int
 
 
 def unigram_model(described: Settings, typed_as_text: Collection[str]) -> tuple[bytes, np.ndarray]:
-    pieces = {piece: (id, score) for id, (piece, score) in enumerate(described["vocab"])}
+    """`tokenizers` adds scores in float64. Rounded so, their sums are exact in float32, and ties fall the same way."""
+    pieces = {
+        piece: (id, round(score * _SCORE_STEPS) / _SCORE_STEPS) for id, (piece, score) in enumerate(described["vocab"])
+    }
     kept = {
         piece: each
         for piece, each in pieces.items()

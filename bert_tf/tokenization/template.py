@@ -51,10 +51,6 @@ class Template:
         """That of `[CLS]`, which XLNet has at the end."""
         return length * 0 if self.start else length - 1
 
-    def segment_ids(self, is_second: Count, is_last: Count, ops: ModuleType) -> Count:
-        ids = ops.where(is_second, self.second_segment, 0)
-        return ids if self.last_segment is None else ops.where(is_last, self.last_segment, ids)
-
     def row(self, first: Sequence[int], second: Sequence[int] | None = None) -> Tokens:
         ids = [*self.start, *first, *([] if second is None else [*self.middle, *second]), *self.end]
         boundary = len(ids) if second is None else self.second_column(len(first))

@@ -70,10 +70,12 @@ class Grid:
 
     def features(self) -> Features:
         is_second = self.columns >= self._template.second_column(self._segments[0].count[:, None])
-        is_last = self.columns == self.length[:, None] - 1
+        segment_ids = tf.cast(self.padding_mask & is_second, tf.int32) * self._template.second_segment
+        if last := self._template.last_segment:
+            segment_ids = tf.where(self.columns == self.length[:, None] - 1, last, segment_ids)
         return {
             "token_ids": self._fill(self._specials, [segment.ids for segment in self._segments]),
-            "segment_ids": self._template.segment_ids(self.padding_mask & is_second, is_last, tf),
+            "segment_ids": segment_ids,
             "padding_mask": self.padding_mask,
         }
 
@@ -223,16 +225,19 @@ class Tokenizer:
         from_end = length[:, None] + tf.minimum(columns - kept, -1)
         source = tf.where(columns < kept - len(self.template.end), columns, from_end)
         if segment_ids is None:
-            is_last = tf.range(tf.shape(token_ids)[1]) == length[:, None] - 1
-            segment_ids = self.template.segment_ids(tf.zeros_like(token_ids, tf.bool), is_last, tf)
+            is_last, last = tf.range(tf.shape(token_ids)[1]) == length[:, None] - 1, self.template.last_segment
+            segment_ids = tf.cast(is_last, tf.int32) * last if last else tf.zeros_like(token_ids)
         grids = {"token_ids": token_ids, "segment_ids": segment_ids}
         features = {name: tf.gather(grid, source, batch_dims=1) for name, grid in grids.items()}
         return {**features, "padding_mask": columns < kept, "truncated": length > max_length}
 
     def with_segments(self, features: Features) -> Features:
         """For rows of ids that came without segments."""
-        is_second = tf.cast(self._is_second(features), tf.int32) * self.template.second_segment
-        return features | {"segment_ids": tf.maximum(features["segment_ids"], is_second)}
+        if not self.template.second_segment:
+            return features
+        return features | {
+            "segment_ids": tf.maximum(features["segment_ids"], tf.cast(self._is_second(features), tf.int32))
+        }
 
     def is_context(self, features: Features) -> tf.Tensor:
         """The cells of the second text itself."""

@@ -57,7 +57,8 @@ def in_length_groups(function: Callable[[Features], tf.Tensor], features: Featur
 
     def run_group(done: tf.Tensor, outputs: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
         waiting, width = lengths[done : done + _GROUP_TOKENS], lengths[done]
-        fits = (tf.cumsum(waiting) <= _GROUP_TOKENS) & (tf.cumsum(width**2 - waiting**2) <= _GROUP_PADDED_SCORES)
+        padded_scores = tf.cumsum(tf.cast(width**2 - waiting**2, tf.int64))
+        fits = (tf.cumsum(waiting) <= _GROUP_TOKENS) & (padded_scores <= _GROUP_PADDED_SCORES)
         end = done + tf.maximum(tf.reduce_sum(tf.cast(fits, tf.int32)), 1)
         group = {name: tf.gather(values, order[done:end])[:, :width] for name, values in grids.items()}
         group = {name: padded_to(values, width + -width % _GROUP_WIDTH_STEP) for name, values in group.items()}

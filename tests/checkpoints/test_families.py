@@ -12,7 +12,7 @@ import bert_tf
 from bert_tf.distillation import student_for
 from tests.checkpoints.families import FAMILIES, their_class, write_family
 from tests.checkpoints.published import edit_json
-from tests.resources import assert_same
+from tests.resources import assert_same, slow
 
 TEXTS = ["Ada went to Paris, said the  driver.", "", "Café 好!", "the red kettle is on sale " * 4]
 PAIRS = [TEXTS, ["to Ada", "It is", "the end", "Why?"]]
@@ -118,7 +118,7 @@ TRAINED = {
 }
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", ["modernbert", "deberta-v3", *slow("roberta", "xlnet")])
 def test_entities_and_answers_are_learnt_and_slice_the_text_in_both_exports(name, tmp_path):
     kind, settings, x, y = TRAINED[name]
     keras.utils.set_random_seed(0)
@@ -135,7 +135,7 @@ def test_entities_and_answers_are_learnt_and_slice_the_text_in_both_exports(name
             assert [text[row["start"] : row["end"]] or None for row, text in zip(rows, SENTENCES, strict=True)] == y
 
 
-@pytest.mark.parametrize("name", ["electra", "mpnet", "modernbert-mean", "deberta-v2", "albert", "xlnet"])
+@pytest.mark.parametrize("name", ["modernbert-mean", "albert", "xlnet", *slow("electra", "mpnet", "deberta-v2")])
 def test_adapters_keras_files_and_students_keep_the_logits(name, tmp_path):
     head = "ForSequenceClassification"
     model = bert_tf.load(write_family(tmp_path / "base", name, head))

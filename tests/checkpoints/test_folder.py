@@ -58,6 +58,7 @@ def test_distilbert_matches_transformers_in_and_out(tmp_path):
         np.testing.assert_allclose(our_logits(model, TEXTS), their_logits(source, TEXTS), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_cased_bert_base_matches_transformers_on_the_way_out(tmp_path):
     model = bert_tf.TextClassifier.from_pretrained(CASED, labels=["a", "b", "c"])
     model.save_pretrained(tmp_path)

@@ -51,7 +51,7 @@ def test_integer_labels_keep_the_models_names_only_if_they_index_them(
     trained_folder, tmp_path, file_labels, model_labels, command
 ):
     (tmp_path / "train.csv").write_text("text,label\n" + "".join(f"some text,{label}\n" for label in file_labels))
-    command(f"finetune --model {trained_folder} --train train.csv --out run --max_steps 1")
+    command(f"finetune --model {trained_folder} --train train.csv --out run --max_steps 1 --nocalibrate")
     assert bert_tf.load(tmp_path / "run").labels == model_labels
 
 

@@ -56,6 +56,7 @@ def test_from_text_to_a_fine_tuned_model(command, corpus_file, size_file, tmp_pa
     assert command("finetune", "--model", "more", "--train", SAMPLE, "--out", "tuned", "--max_steps=2")["steps"] == 2
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_after_one_is_killed(command, corpus_file, size_file, tmp_path):
     (size := tmp_path / "size.toml").write_text(
         size_file.read_text() + "hidden_dropout_prob = 0\nattention_probs_dropout_prob = 0\n"

@@ -15,6 +15,7 @@ from bert_tf import hardware
 from bert_tf.runtime.predictor import Predictor
 from bert_tf.runtime.saved_model import GraphModel
 from bert_tf.schema import formats
+from bert_tf.schema.embed import cosines
 from bert_tf.schema.inputs import strings
 from tests.resources import SAMPLE, TEXTS, TINY, assert_same, bert_tf_command
 
@@ -130,3 +131,16 @@ def test_the_command_prints_the_measurement(trained_folder, tmp_path):
     printed = json.loads(done.stdout)
     assert (printed["version"], printed["measured"]["metric"], printed["measured"]["examples"]) == (1, "accuracy", 120)
     assert hardware.cpu_has(printed["cpu_features"])
+
+
+def test_tflite_keeps_in_float_the_layer_that_int8_would_ruin(tmp_path):
+    model = bert_tf.load(TINY, task="embed")
+    block, factors = model.encoder.blocks[0], np.where(np.arange(512) < 4, 3000, 1).astype("float32")
+    # Four units become outliers, as in ModernBERT, and the next layer's weights take that back.
+    block.expand.kernel.assign(block.expand.kernel * factors)
+    block.expand.bias.assign(block.expand.bias * factors)
+    block.contract.kernel.assign(block.contract.kernel / factors[:, None])
+    lite = bert_tf.LiteModel(model.export(tmp_path, "int8", TEXTS, format="tflite"))
+    found, expected = (each.predict(TEXTS)["embedding"] for each in (lite, model))
+    assert lite.settings["float_layers"] == 2 and cosines(found, expected).min() > 0.99
+    assert (tmp_path / "model.tflite").stat().st_size < 0.3 * 4 * model.count_params()

@@ -44,6 +44,7 @@ def test_the_export_answers_as_the_model_does(trained, exported):
     np.testing.assert_array_equal(found["score"], found["probabilities"].max(axis=1))
 
 
+@pytest.mark.slow
 def test_the_published_sst2_model_scores_as_its_card_says_and_is_stored_once(tmp_path):
     examples = list(read_examples("classify", Source(shared("data/glue/SST-2/dev.tsv"))))
     model = bert_tf.load(SST2)

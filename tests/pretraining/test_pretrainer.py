@@ -142,6 +142,7 @@ def test_one_document_trains_with_a_warning_and_another_vocabulary_is_refused(
         pretrainer().fit(tmp_path / "other")
 
 
+@pytest.mark.slow
 def test_bert_base_knows_our_wikipedia_examples():
     scores = bert_tf.Pretrainer.from_pretrained(UNCASED).evaluate(shared("data/wikipedia-en/wiki_00"), 16_384)
     assert scores["nsp_accuracy"] > 0.95

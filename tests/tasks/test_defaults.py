@@ -29,6 +29,7 @@ def embedder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_eight_rows_a_class_beat_the_frozen_embeddings_with_honest_scores():
     with shared("data/hwu64/train.csv").open() as file:
         table = np.array([row[:2] for row in csv.reader(file)][1:])

@@ -23,7 +23,7 @@ from bert_tf.cli.evaluate import find_served
 from bert_tf.schema import TASKS, formats
 from bert_tf.schema.inputs import as_request, strings
 from tests.export.plain_litert import assert_plain_interpreter_matches
-from tests.resources import ROOT, TINY, Server, assert_same, wait_until
+from tests.resources import ROOT, TINY, Server, assert_same, slow, wait_until
 
 HARD = ["😀 Ada 在北京 met Bob", "", "مَرْحَبًا Ada", "a long way to Paris, said Ada. " * 30, "Cafe\u0301 [MASK] Bob"]
 SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
@@ -248,7 +248,7 @@ def test_a_keras_file_reloads(fitted, tmp_path):
     assert_same(keras.models.load_model(tmp_path / "model.keras").predict(case.hard), model.predict(case.hard))
 
 
-@pytest.mark.parametrize("name", ["qa", "embed", "fill_mask"])
+@pytest.mark.parametrize("name", ["qa", *slow("embed", "fill_mask")])
 def test_it_trains_under_xla_in_bfloat16(small, name):
     case = CASES[name]
     model = small(TASKS[name].model_type(), **case.settings)

@@ -12,7 +12,7 @@ import transformers
 
 import bert_tf
 from bert_tf.hub import locate
-from tests.resources import MINILM, RERANKER, TEXTS, TINY
+from tests.resources import ALBERT, MINILM, MODERNBERT, RERANKER, ROBERTA, TEXTS, TINY, XLM_ROBERTA, Server
 
 PLAIN = [*(text.replace("[SEP]", "") for text in TEXTS), "A long review, much too long. " * 60]
 
@@ -106,3 +106,30 @@ def test_a_frozen_encoder_gives_fixed_features_to_the_users_layers(tiny_tokenize
     losses = model.fit(inputs, np.array([0, 1, 0, 1]), epochs=10, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
     np.testing.assert_array_equal(encoder(inputs, training=True)["sequence_output"], before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["all-mpnet-base-v2", "paraphrase-multilingual-MiniLM-L12-v2"])
+def test_a_served_embedder_of_another_family_or_tokenizer_gives_the_vectors_of_sentence_transformers(name, tmp_path):
+    name, texts = (
+        f"sentence-transformers/{name}",
+        [*TEXTS, "Wo ist mein Paket?", "我的包裹在哪里？", "A long way. " * 200],
+    )
+    expected = sentence_transformers.SentenceTransformer(name, device="cpu").encode(texts)
+    with Server(bert_tf.load(name).export(tmp_path).parent) as server:
+        np.testing.assert_allclose(server.predict(inputs=texts)[1]["outputs"]["embedding"], expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [ROBERTA, XLM_ROBERTA, ALBERT, MODERNBERT])
+def test_a_published_model_of_another_family_is_as_exact_as_transformers_is_in_float32(name):
+    model, theirs = bert_tf.load(name), transformers.AutoModelForMaskedLM.from_pretrained(name)
+    features = model.tokenizer(TEXTS, TEXTS[::-1])
+    names = {"input_ids": "token_ids", "attention_mask": "padding_mask", "token_type_ids": "segment_ids"}
+    inputs, mask = (
+        {key: torch.tensor(features[own].numpy()).long() for key, own in names.items()},
+        features["padding_mask"].numpy(),
+    )
+    with torch.no_grad():
+        single, exact = theirs(**inputs).logits[mask], theirs.double()(**inputs).logits[mask]
+    assert np.abs(model(features).numpy()[mask] - exact.numpy()).max() < max(2 * (single - exact).abs().max(), 1e-4)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import bert_tf
 from bert_tf.schema.limits import MAX_READ_BYTES
 from bert_tf.tokenization.vocabulary import TokenizerConfig
-from tests.resources import CASED, MULTILINGUAL, UNCASED
+from tests.resources import CASED, MULTILINGUAL, UNCASED, slow
 from tests.tokenization.reference import assert_same_tokens, load_reference, ours, reference, shared_text
 
 each_vocabulary = pytest.mark.parametrize("name", [UNCASED, CASED, MULTILINGUAL])
@@ -54,7 +54,7 @@ def test_every_code_point_matches_tokenizers(name):
     assert_same_tokens(ours(name), reference(name), texts)
 
 
-@each_vocabulary
+@pytest.mark.parametrize("name", [UNCASED, *slow(CASED, MULTILINGUAL)])
 def test_all_shared_text_matches_tokenizers(name):
     """Each vocabulary takes a third of it."""
     lines = shared_text()[[UNCASED, CASED, MULTILINGUAL].index(name) :: 3]
