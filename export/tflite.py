@@ -77,7 +77,7 @@ def _more_and_more_layers(model: TaskModel, data: AccuracyCheck) -> list[list[De
 
 def _restore_floats(file: Path, layers: list[Dense]) -> None:
     """The converter cannot be told to pass over a layer, and renames tensors, so each is known by its weights."""
-    flatbuffer = flatbuffer_utils.convert_bytearray_to_object(bytearray(file.read_bytes()))
+    flatbuffer: Any = flatbuffer_utils.convert_bytearray_to_object(bytearray(file.read_bytes()))
     kernels = [np.ascontiguousarray(layer.kernel.numpy().T) for layer in layers]
     for tensor in flatbuffer.subgraphs[0].tensors:
         buffer = flatbuffer.buffers[tensor.buffer]

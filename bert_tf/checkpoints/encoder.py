@@ -13,7 +13,7 @@ import safetensors.numpy
 import tensorflow as tf
 
 from bert_tf import storage
-from bert_tf.checkpoints.architectures import ENCODER_STACK, POOLER
+from bert_tf.checkpoints.architectures import ENCODER_STACK, POOLER, architecture
 from bert_tf.checkpoints.families import BLOCK_LAYERS, FAMILIES, family_of
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, base_fingerprint, open_tensors
@@ -200,10 +200,13 @@ def write_folder(
     config = {"pad_token_id": tokenizer.template.pad, **descriptions["config.json"]}
     tokenizer_class = FAMILIES[config["model_type"]].tokenizer_class
     is_adapter = ADAPTER_CONFIG in descriptions
+    fills_masks = architecture(config).endswith(("ForMaskedLM", "ForPreTraining"))
     with storage.replaced(folder, "config.json", formats.model_files_in(folder)) as staged:
         for name, values in {**descriptions, "config.json": config}.items():
             (_write_tensors if name.endswith(".safetensors") else write_json)(staged / name, values)
-        write_vocabulary(staged, tokenizer.vocabulary, tokenizer.config, tokenizer_class, settings["max_length"])
+        write_vocabulary(
+            staged, tokenizer.vocabulary, tokenizer.config, tokenizer_class, settings["max_length"], fills_masks
+        )
         (formats.ADAPTER if is_adapter else formats.MODEL_FOLDER).write(staged, settings)
         _check_place(folder, staged, is_adapter)
         _write_tensors(staged / (ADAPTER_WEIGHTS if is_adapter else _WEIGHTS_FILE), tensors)

@@ -185,11 +185,16 @@ def naming_lines(source: Source, examples: Sequence[Example]) -> Iterator[None]:
 def added_tokens(values: flags.FlagValues) -> list[str]:
     if not (file := values.added_tokens):
         return []
-    try:
-        with storage.reading(file) as opened:
-            lines = opened.read().decode("utf-8-sig").splitlines()
-    except (UnicodeDecodeError, OSError) as error:
-        raise InputError(f"--added_tokens: {file} must be a UTF-8 file: {error}") from error
-    if not (tokens := [line.strip() for line in lines if line.strip()]) or any("\0" in each for each in tokens):
-        raise InputError(f"--added_tokens: {file} must be a UTF-8 file with a token on each line")
+    source = Source(file)
+    tokens = [line.strip() for line in source.text_file() if line.strip()]
+    if not tokens:
+        raise InputError(f"{file} is empty")
+    is_json = len(tokens) == 1 and tokens[0].startswith(('["', '{"'))
+    if (
+        source.suffix in (".json", ".jsonl")
+        or is_json
+        or any("\t" in token for token in tokens)
+        or (source.suffix == ".csv" and any(set(token) & set(',;"') for token in tokens))
+    ):
+        raise InputError(f"{file} is a table or JSON, but --added_tokens takes a text file with a token on each line")
     return tokens

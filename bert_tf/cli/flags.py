@@ -162,7 +162,7 @@ _CORPUS_FLAGS = [
 VOCABULARY_FLAGS = ["vocab_size", "cased", "strip_accents"]
 _CORPUS = "A file, folder, pattern or archive of text, HTML, Markdown or tables. It may be given again."
 _ADDED_TOKENS = Flag(
-    "added_tokens", "A UTF-8 file with a word or marker on each line, to add to the model's vocabulary.", _once
+    "added_tokens", "A text file with a word or marker on each line, to add to the model's vocabulary.", _once
 )
 _VOCAB = Flag("vocab", "A Hub name, a folder or a vocab.txt file. (default: one is learnt from the corpus)")
 _VOCAB_SIZE = Flag("vocab_size", "The most tokens in a new vocabulary.", flags.DEFINE_integer, BertConfig.vocab_size)

@@ -166,7 +166,7 @@ def with_new_tokens(vocabulary: Vocabulary, wanted: Sequence[str]) -> tuple[Voca
         own, before = (tokenizer.encode(text, add_special_tokens=False).ids for text in (f"a {token}", "a"))
         own, read = own[len(before) :], tokenizer.normalizer.normalize_str(token) if tokenizer.normalizer else token
         if token in config.special_tokens or not read.strip():
-            raise InputError(f"{quoted(token)} cannot be added, as it is a special token or the tokenizer drops it")
+            raise InputError(f"{token!a:.60} cannot be added, as it is a special token or the tokenizer drops it")
         if (
             read in added
             or tokenizer.token_to_id(token) is not None
@@ -179,7 +179,8 @@ def with_new_tokens(vocabulary: Vocabulary, wanted: Sequence[str]) -> tuple[Voca
         added[read] = AddedToken(len(tokens) + len(added), token, is_word, lstrip=has_spaces, normalized=True)
         pieces[added[read].id] = own
     known = f" {len(passed):,} are in it already: {listing(passed, 5)}." if passed else ""
-    log.info("Added %d of the %d tokens to the vocabulary.%s", len(added), len(wanted), known)
+    shown = listing([quoted(token.content) for token in added.values()], 5) or "none"
+    log.info("Added %d of the %d tokens to the vocabulary: %s.%s", len(added), len(wanted), shown, known)
     return (_piped(tokenizer, list(added.values()), config, "added_tokens") if added else vocabulary), pieces
 
 
@@ -193,6 +194,7 @@ def write_vocabulary(
     config: TokenizerConfig,
     tokenizer_class: str = "BertTokenizer",
     max_length: int = 512,
+    fills_masks: bool = False,
 ) -> None:
     values = {"tokenizer_class": tokenizer_class, **{name: getattr(config, name) for name in FIRST_SETTINGS}}
     if config.pipeline:
@@ -204,8 +206,8 @@ def write_vocabulary(
         values |= {} if config.mask_token in tokens else {"mask_token": None}
     else:
         write_tokens(folder / "vocab.txt", tokens)
-    # With these two, transformers gives the ids that the model was trained on.
-    values |= {"model_max_length": max_length, "split_special_tokens": True}
+    # With these two, transformers gives the ids that the model was trained on. But it must find a typed mask.
+    values |= {"model_max_length": max_length, "split_special_tokens": not fills_masks}
     write_json(folder / "tokenizer_config.json", values | {_COUNT: len(tokens)})
 
 

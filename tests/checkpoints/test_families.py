@@ -12,7 +12,7 @@ import bert_tf
 from bert_tf.distillation import student_for
 from tests.checkpoints.families import FAMILIES, their_class, write_family
 from tests.checkpoints.published import edit_json
-from tests.resources import assert_same, slow
+from tests.resources import SAMPLE, TINY, assert_same, slow
 
 TEXTS = ["Ada went to Paris, said the  driver.", "", "Café 好!", "the red kettle is on sale " * 4]
 PAIRS = [TEXTS, ["to Ada", "It is", "the end", "Why?"]]
@@ -171,6 +171,22 @@ def test_pretraining_goes_on_with_the_stored_head_and_added_tokens(corpus_file, 
     assert model.tokenizer(texts)["token_ids"].numpy().tolist()[0].count(400) == 1
     assert_same_logits(model, tmp_path / "out", "modernbert", "ForMaskedLM", [texts])
     assert_same(model.predict(["Ada is <mask>."]), model.predict(["Ada is [MASK]."]))
+    [theirs] = transformers.pipeline("fill-mask", str(tmp_path / "out"), top_k=1)("Ada is<mask>.")
+    assert model.predict(["Ada is [MASK]."])["scores"][0, 0, 0] == pytest.approx(theirs["score"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("words.txt", '["Zyntra", "Quorvex"]', "table or JSON"),
+        ("words.csv", "token,count\nZyntra,12\n", "table or JSON"),
+        ("words.txt", " \n", "is empty"),
+    ],
+)
+def test_added_tokens_in_another_format_are_refused(name, content, message, command, tmp_path):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(bert_tf.InputError, match=message):
+        command(f"finetune --model {TINY} --train {SAMPLE} --out out --added_tokens {name}")
 
 
 def test_a_new_model_of_electras_objective_is_saved_as_electra(pretrainer, tmp_path):

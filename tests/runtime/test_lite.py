@@ -83,7 +83,7 @@ def test_its_windows_over_a_context_are_the_graphs(twins, asked, count, max_leng
     question, context = "why " * asked, " ".join(map(str, range(count)))
     features = QuestionWindows(graph, tf.constant([question]), tf.constant([context]), max_length).features
     _, rows, _ = python.question_rows(
-        python.read_start(question.encode()), python.all_pieces(context.encode()).ids, max_length
+        python.read_start(question.encode()), python.with_words(context.encode()).ids, max_length
     )
     assert rows == list(zip(real(features, "token_ids"), real(features, "segment_ids"), strict=True))
 
