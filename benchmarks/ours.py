@@ -23,13 +23,19 @@ class Rest(Predictor):
     def __init__(self, folder: Path) -> None:
         server = Server(folder / "export")
         atexit.register(server.stop)
-        connection = http.client.HTTPConnection("127.0.0.1", server.rest_port)
+        self._connection = connection = http.client.HTTPConnection("127.0.0.1", server.rest_port)
 
         def predict(texts: list[str]) -> list[list[float]]:
             connection.request("POST", "/v1/models/default:predict", json.dumps({"instances": texts}).encode())
             return [row["probabilities"] for row in json.load(connection.getresponse())["predictions"]]
 
         super().__init__({"bert-tf serve": predict})
+
+    def run(self, job: Job) -> Job:
+        """The server closes a connection that is idle while slow peers have their turn."""
+        self._connection.close()
+        self._connection.connect()
+        return super().run(job)
 
 
 class Lite(Predictor):

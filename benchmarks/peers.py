@@ -59,7 +59,8 @@ class OnnxRuntime(_Peer):
 
         config, options = transformers.AutoConfig.from_pretrained(folder / "model"), onnxruntime.SessionOptions()
         options.intra_op_num_threads = _CORES
-        if not (fused := folder.parent / "fused.onnx").exists():
+        # The optimizer fails on norms that have no bias.
+        if not (fused := folder.parent / "fused.onnx").exists() and getattr(config, "norm_bias", True):
             optimized = optimizer.optimize_model(
                 str(_onnx(folder)), "bert", config.num_attention_heads, config.hidden_size
             )
@@ -73,7 +74,8 @@ class OnnxRuntime(_Peer):
             session = onnxruntime.InferenceSession(file, options)
             return lambda inputs: session.run(None, inputs)[0]
 
-        super().__init__(folder, {"plain graph": variant(_onnx(folder)), "BERT optimizer": variant(fused)})
+        files = {"plain graph": _onnx(folder), "BERT optimizer": fused}
+        super().__init__(folder, {name: variant(file) for name, file in files.items() if file.exists()})
 
 
 class OpenVino(_Peer):
@@ -91,7 +93,7 @@ class OpenVino(_Peer):
             compiled = openvino.Core().compile_model(model, "CPU", settings)
             return lambda inputs: compiled(list(inputs.values()))[0]
 
-        direct = openvino.convert_model(_Logits(_load(folder)), example_input=_example(folder))
+        direct = openvino.convert_model(_program(folder))
         if folder.name == "int8":
             import nncf
 
@@ -269,11 +271,9 @@ class _Logits(torch.nn.Module):
         return self.model(**dict(zip(_NAMES, (ids, mask, *segments), strict=False))).logits
 
 
-def _load(folder: Path, attention: str | None = None) -> torch.nn.Module:
-    """By default with SDPA, where the family has it."""
-    return transformers.AutoModelForSequenceClassification.from_pretrained(
-        folder / "model", attn_implementation=attention
-    )
+def _load(folder: Path) -> torch.nn.Module:
+    """With SDPA, where the family has it."""
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder / "model")
 
 
 @functools.cache
@@ -286,15 +286,17 @@ def _example(folder: Path) -> tuple[torch.Tensor, ...]:
     return tuple(inputs[name] for name in _NAMES if name in inputs)
 
 
+def _program(folder: Path) -> torch.export.ExportedProgram:
+    shapes, example = torch.export.ShapesCollection(), _example(folder)
+    for grid in example:
+        shapes[grid] = (torch.export.Dim.DYNAMIC,) * 2
+    return torch.export.export(_Logits(_load(folder)), example, dynamic_shapes=shapes)
+
+
 def _onnx(folder: Path) -> Path:
     file = folder.parent / "model.onnx"
     if not file.exists():
-        names = _NAMES[: len(_example(folder))]
-        axes = {name: {0: "batch", 1: "length"} for name in names}
-        model = _Logits(_load(folder, "eager"))
-        torch.onnx.export(
-            model, _example(folder), file, input_names=names, dynamic_axes=axes, opset_version=17, dynamo=False
-        )
+        torch.onnx.export(_program(folder), f=file, input_names=_NAMES[: len(_example(folder))], external_data=False)
     return file
 
 
