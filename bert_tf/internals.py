@@ -119,6 +119,12 @@ def unlocked(layer: keras.Layer) -> Iterator[None]:
         layer._tracker.lock()
 
 
+def forget(layer: keras.Layer, parts: list[keras.Layer | keras.Metric]) -> None:
+    """Keras keeps a layer's sublayers and metrics even after their attributes are replaced."""
+    for part in parts:
+        layer._tracker.untrack(part)
+
+
 def is_under_xla() -> bool:
     """Whether XLA is compiling the code that is being traced."""
     return tf.__internal__.get_enclosing_xla_context() is not None

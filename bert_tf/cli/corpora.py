@@ -1,5 +1,8 @@
 """The vocabulary, the prepared corpus and the model that the flags of the pretraining commands name."""
 
+import dataclasses
+from collections.abc import Sequence
+
 import keras
 import tensorflow as tf
 from absl import flags
@@ -55,38 +58,56 @@ def check_vocabulary_flags(tokenizer: Tokenizer, source: object, values: flags.F
 
 
 def corpora(
-    text: Corpus, dev_text: Corpus | None, values: flags.FlagValues
-) -> tuple[RawCorpus | PreparedCorpus, RawCorpus | PreparedCorpus | None]:
-    """That to train on, and any dev."""
-    corpus = located(text, values.encoding, values.text_column)
+    texts: Sequence[Corpus], dev_text: Corpus | None, values: flags.FlagValues
+) -> tuple[list[RawCorpus | PreparedCorpus], RawCorpus | PreparedCorpus | None]:
+    """Those to train on, and any dev."""
+    sources = [located(text, values.encoding, values.text_column) for text in texts]
     dev = located(dev_text, values.encoding, values.text_column) if dev_text else None
-    raw = [source for source in (corpus, dev) if isinstance(source, RawCorpus)]
+    raw = [source for source in (*sources, dev) if isinstance(source, RawCorpus)]
     for source in raw:
         source.check_output(values.out, _OUT_FILES)
-    if isinstance(corpus, PreparedCorpus):
+    for corpus in (source for source in sources if isinstance(source, PreparedCorpus)):
         check_vocabulary_flags(corpus.tokenizer, corpus.folder, values)
         for name, value in typed_flags(values, [] if raw else ["text_column", "encoding"]).items():
             if (corpus.stamp.reading or {}).get(name) != value:
                 raise InputError(f"--{name} is for files of text, and {corpus.folder} is prepared; leave the flag out")
-    return without_dev(corpus, dev), dev
+    return [without_dev(source, dev) for source in sources], dev
 
 
-def model_and_corpus(
-    corpus: RawCorpus | PreparedCorpus, values: flags.FlagValues, strategy: tf.distribute.Strategy
-) -> tuple[Pretrainer, PreparedCorpus]:
+def model_and_corpora(
+    sources: Sequence[RawCorpus | PreparedCorpus], values: flags.FlagValues, strategy: tf.distribute.Strategy
+) -> tuple[Pretrainer, list[PreparedCorpus]]:
     config, changes = pretraining_recipe(values)
     recipe = resolved(config, changes)
     changes = {name: value for name, value in changes.items() if name != "vocab_size"} | {"seed": recipe.seed or 0}
     keras.utils.set_random_seed(changes["seed"])
+
+    def prepared_with(tokenizer: Tokenizer | None) -> list[PreparedCorpus]:
+        return [_prepared(source, tokenizer, recipe.vocab_size, values, strategy) for source in sources]
+
     if values.model:
         with strategy.scope():
             model = Pretrainer.from_pretrained(values.model, config, added_tokens=added_tokens(values), **changes)
-        return model, _prepared(corpus, model.tokenizer, recipe.vocab_size, values, strategy)
+        return model, prepared_with(model.tokenizer)
     new_config(recipe, changes, recipe.vocab_size)  # Refuses wrong settings before the text is read.
-    tokenizer = given_tokenizer(values)
-    corpus = _prepared(corpus, tokenizer, recipe.vocab_size, values, strategy)
+    tokenizer = given_tokenizer(values) or _shared_tokenizer(sources, recipe.vocab_size, values)
+    prepared = prepared_with(tokenizer)
     with strategy.scope():
-        return Pretrainer.from_scratch(tokenizer or corpus.tokenizer, config, **changes), corpus
+        return Pretrainer.from_scratch(tokenizer or prepared[0].tokenizer, config, **changes), prepared
+
+
+def _shared_tokenizer(
+    sources: Sequence[RawCorpus | PreparedCorpus], vocab_size: int, values: flags.FlagValues
+) -> Tokenizer | None:
+    """Of several corpora: that of one that is prepared, or one learnt from them all."""
+    if len(sources) == 1:
+        return None
+    raw = [source for source in sources if isinstance(source, RawCorpus)]
+    for source in sources:
+        if isinstance(source, PreparedCorpus):
+            return source.tokenizer
+    files = [file for source in raw for file in source.files]
+    return new_tokenizer(dataclasses.replace(raw[0], paths=values.corpus, files=files), vocab_size, values)
 
 
 def _prepared(
@@ -101,6 +122,7 @@ def _prepared(
         return corpus
     source = [corpus.sizes(), values.model, values.vocab, vocab_size, values.cased]
     source += added_tokens(values)
+    source += corpus.paths if values.weights else []
     source += typed_flags(values, ["strip_accents"]).values()
     checkpoints = storage.join(values.out, CHECKPOINTS)
     folder = storage.join(checkpoints, f"corpus-{digest(source)}")

@@ -189,7 +189,15 @@ FLAGS = {
         Flag("corpus", f"{_CORPUS} Or a prepared corpus.", flags.DEFINE_multi_string, required=True),
         Flag("out", "The model folder to write.", required=True),
         Flag("model", "A Hub name or a model folder to go on from. (default: a new model)", _once),
-        Flag("config", "A TOML recipe, or base, large, laptop or domain. (default: laptop; with --model, domain)"),
+        Flag(
+            "config",
+            "A TOML recipe, or scratch, adapt, laptop, domain, base or large. (default: scratch; with --model, adapt)",
+        ),
+        Flag(
+            "weights",
+            "For each --corpus, its share of the rows, such as 3,1. (default: all are one corpus)",
+            flags.DEFINE_list,
+        ),
         Flag(
             "dev",
             "A corpus to score on, and to leave out of training. (default: a little of --corpus)",
@@ -199,11 +207,16 @@ FLAGS = {
         Flag("size", "Of a new model: tiny, mini, small, medium, base, large or a TOML file."),
         _VOCAB,
         dataclasses.replace(_VOCAB_SIZE, default=None),
-        Flag("objective", "Masked tokens, the next token, or ELECTRA's replaced tokens.", _one_of(*OBJECTIVES)),
+        Flag("objective", "Masked tokens, the next token, ELECTRA's or SpanBERT's.", _one_of(*OBJECTIVES)),
         Flag("sentence_task", "The next sentence, the sentences' order, or no pairs.", _one_of(*SENTENCE_TASKS)),
         Flag("mask_unit", "What is masked as one.", _one_of(*MASK_UNITS)),
         Flag("mask_share", "The share of tokens that are masked.", flags.DEFINE_float),
-        Flag("max_steps", "The steps of the whole run.", flags.DEFINE_integer),
+        Flag("anchor_weight", "How firmly the outputs are held to those at the start.", flags.DEFINE_float),
+        Flag("max_steps", "The steps of the whole run. (default: from the corpus's size)", flags.DEFINE_integer),
+        Flag("epochs", "Passes over the corpus, instead of --max_steps.", flags.DEFINE_float),
+        Flag(
+            "keep_best", "Keep the best model on held-out text, and stop when it no longer improves.", flags.DEFINE_bool
+        ),
         Flag("batch_size", "Rows in a step, over all devices.", flags.DEFINE_integer),
         Flag("learning_rate", "The rate at the end of the warm-up.", flags.DEFINE_float),
         Flag("short_length", "The tokens in a row, until the long steps.", flags.DEFINE_integer),
@@ -345,4 +358,4 @@ def flags_help(command: str) -> str:
 def pretraining_recipe(values: flags.FlagValues) -> tuple[str, Settings]:
     """Its name or file, and the fields that flags change."""
     changes = typed_flags(values, [field.name for field in dataclasses.fields(PretrainingRecipe)])
-    return values.config or ("domain" if values.model else "laptop"), changes
+    return values.config or ("adapt" if values.model else "scratch"), changes

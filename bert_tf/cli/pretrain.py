@@ -1,9 +1,12 @@
 """`bert-tf vocab`, `prepare` and `pretrain`. Each checks its flags and finds its text before TensorFlow starts."""
 
+import contextlib
 import json
+import math
 import os
 import statistics
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from absl import flags
 
@@ -16,6 +19,9 @@ from bert_tf.errors import InputError, listing
 from bert_tf.pretraining.recipe import resolved
 from bert_tf.readers.corpus import RawCorpus
 from bert_tf.schema import formats
+
+if TYPE_CHECKING:
+    from bert_tf.pretraining.preparation import Weighted
 
 
 def vocab(values: flags.FlagValues) -> None:
@@ -62,23 +68,36 @@ def pretrain(values: flags.FlagValues) -> None:
         raise InputError("--added_tokens is for a --model to go on from; a new vocabulary learns the corpus's words")
     resolved(*pretraining_recipe(values))
     check_folders(values)
-    text, dev_text = (
+    weights = _weights(values)
+    *texts, dev_text = (
         paths if not paths or (len(paths) == 1 and formats.is_prepared(paths[0])) else _raw(paths, values)
-        for paths in (values.corpus, values.dev)
+        for paths in (*([[path] for path in values.corpus] if values.weights else [values.corpus]), values.dev)
     )
 
     with claimed(values) as strategy:
-        from bert_tf.cli.corpora import corpora, model_and_corpus
+        from bert_tf.cli.corpora import corpora, model_and_corpora
 
-        corpus, dev = corpora(text, dev_text, values)
-        model, corpus = model_and_corpus(corpus, values, strategy)
+        sources, dev = corpora(texts, dev_text, values)
+        model, prepared = model_and_corpora(sources, values, strategy)
         checkpoints, logs = storage.join(values.out, CHECKPOINTS), storage.join(values.out, LOGS)
-        history = model.fit(corpus, dev, checkpoint_folder=checkpoints, log_folder=logs).history
+        mixture: Weighted = dict(zip(prepared, weights, strict=True))
+        history = model.fit(mixture, dev, checkpoint_folder=checkpoints, log_folder=logs).history
         save_run(model, values.out)
-    scores = {name.removeprefix("val_"): history[name][-1] for name in history if name.startswith("val_")}
+    assert model.outcome
     speed = round(statistics.median(history["tokens_per_second"]))
     summary = {"train_loss": history["loss"][-1], "tokens_per_second": speed, "steps": history["step"][-1]}
-    print(json.dumps(scores | summary | {"resumed_from_step": model.resumed_from_step}))
+    summary |= {"kept_step": model.outcome.step, "resumed_from_step": model.resumed_from_step}
+    print(json.dumps(model.outcome.after | {"perplexity_before": model.outcome.before.get("perplexity")} | summary))
+
+
+def _weights(values: flags.FlagValues) -> list[float]:
+    if not values.weights:
+        return [1.0]
+    with contextlib.suppress(ValueError):
+        weights = list(map(float, values.weights))
+        if len(weights) == len(values.corpus) and all(0 < weight < math.inf for weight in weights):
+            return weights
+    raise InputError(f"--weights needs a number above 0 for each of the {len(values.corpus)} --corpus, such as 3,1")
 
 
 def _raw(paths: Sequence[str], values: flags.FlagValues) -> RawCorpus:

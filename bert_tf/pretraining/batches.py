@@ -4,9 +4,12 @@ A pass takes the shards in a random order, a block at a time. A block gives as m
 the block of any row is found without reading those before it.
 """
 
+import collections
 import functools
+import itertools
 import random
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -15,15 +18,16 @@ import tensorflow as tf
 
 from bert_tf.errors import InputError, log
 from bert_tf.pretraining.examples import PackedRow, lay_out, make_examples, pack
-from bert_tf.pretraining.prepared import PreparedCorpus, Text
+from bert_tf.pretraining.objectives import OBJECTIVE_TYPES, Labelled
+from bert_tf.pretraining.prepared import PreparedCorpus, Text, digest
 from bert_tf.pretraining.recipe import Phase, PretrainingRecipe
 from bert_tf.tokenization.template import Template
-from bert_tf.tokenization.tokenizer import Features, Tokenizer
+from bert_tf.tokenization.tokenizer import Tokenizer
 from bert_tf.training.batching import IGNORED, mapped
-from bert_tf.training.masking import mask_tokens
 
 BLOCK_SHARDS = 16
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.02, 200_000
+_ENOUGH_TO_SCORE = 10_000  # A small corpus gives up to a tenth of its tokens for this.
 _FEWEST_TOKENS = 100
 
 _GRIDS = ("token_ids", "segment_ids", "example_ids", "starts", "labels")
@@ -34,21 +38,23 @@ _QUIET_SECONDS = 0.5
 class SplitCorpus:
     """A corpus, less the text that is held out.
 
-    That is `dev`; or, without one, the last documents of some shards that are spread through the corpus.
+    That is `dev`; or, without one, documents that are drawn by their content, so that no copy of one is trained on.
+    Where none can be drawn, and with `at_ends`, it is the last documents of some shards.
     """
 
-    def __init__(self, corpus: PreparedCorpus, dev: PreparedCorpus | None = None) -> None:
+    def __init__(self, corpus: PreparedCorpus, dev: PreparedCorpus | None = None, at_ends: bool = False) -> None:
         if corpus.tokens < _FEWEST_TOKENS:
             raise InputError(f"the corpus has {corpus.tokens} tokens, and pretraining needs {_FEWEST_TOKENS} or more")
-        self._corpus, self._spread = corpus, _spread(corpus)
-        self._dev = sample(dev) if dev else None
-        self._dev_documents = set(self._dev.document_tokens()) if self._dev else set()
+        self.prepared, self._spread = corpus, _spread(corpus)
+        self._held_out = sample(dev) if dev else None
+        self.left_out = set(self._held_out.passages()) if self._held_out else set()
+        self._longest_passage: int | None = None
         self._read = functools.lru_cache(BLOCK_SHARDS)(self._read_shard)
         self.sizes = np.array([shard.tokens for shard in corpus.shards])  # Of the text to train on.
         self._cuts: dict[int, int] = {}
         if dev:
             self._leave_out_dev()
-        else:
+        elif at_ends or not self._draw_passages():
             self._hold_out_ends()
 
     def training(self, shards: Sequence[int] | None = None) -> Text:
@@ -57,18 +63,23 @@ class SplitCorpus:
         return Text.join([self._read(shard).sentences(0, self._cuts.get(shard)) for shard in chosen])
 
     def held_out(self) -> Text:
-        return self._dev or Text.join([self._read(shard).sentences(cut) for shard, cut in self._cuts.items()])
+        return self._held_out or Text.join([self._read(shard).sentences(cut) for shard, cut in self._cuts.items()])
+
+    def leave_out(self, passages: set[bytes]) -> None:
+        if not self._cuts:  # They count sentences.
+            self.left_out |= passages
+            self._read.cache_clear()
 
     def warn_of_one_document(self) -> None:
-        if self._corpus.documents == 1:
+        if self.prepared.documents == 1:
             log.warning(
                 "The corpus is one document, so a false next sentence comes from elsewhere in it."
                 " In plain text, a blank line ends a document."
             )
 
     def _read_shard(self, shard: int) -> Text:
-        text = self._corpus.shards[shard].read(self._corpus.folder)
-        return text.without(self._dev_documents) if self._dev else text
+        text = self.prepared.shards[shard].read(self.prepared.folder)
+        return text.without(self.left_out, self._longest_passage) if self.left_out else text
 
     def _leave_out_dev(self) -> None:
         """By content, which also finds its text in a copy, an archive or a corpus that was prepared with it."""
@@ -78,14 +89,60 @@ class SplitCorpus:
                 "the corpus's text is also in dev, so too little is left to train on."
                 " Without dev, a little of the corpus is held out"
             )
-        if shared := self._corpus.tokens - self.sizes.sum():
+        if shared := self.prepared.tokens - self.sizes.sum():
             log.warning("Documents that dev has too are left out of training: %s tokens.", f"{shared:,}")
 
+    def _draw_passages(self) -> bool:
+        """Those with the lowest checksums, and so the same in every run. One with very many copies is passed over."""
+        tokens = self.prepared.tokens
+        room = wanted = min(max(_HELD_OUT_SHARE * tokens, min(tokens / 10, _ENOUGH_TO_SCORE)), _HELD_OUT_TOKENS)
+        longest, texts = max(int(wanted) // 8, 1), [self._read(shard) for shard in self._spread]
+        passages = [text.passages(longest) for text in texts]
+        copies, drawn = collections.Counter(itertools.chain(*passages)), set[bytes]()
+        for passage in sorted(copies, key=zlib.crc32):
+            if (size := len(passage) // texts[0].tokens.itemsize) <= room and size * copies[passage] <= wanted:
+                drawn.add(passage)
+                room -= size
+                if room < wanted / 20:
+                    break
+        lost = sum(len(passage) * copies[passage] for passage in drawn) / texts[0].tokens.itemsize
+        if room > wanted / 2 or lost > tokens / 2:
+            return False
+        self._longest_passage, parts = longest, []
+        self.leave_out(drawn)
+        for shard, text, own in zip(self._spread, texts, passages, strict=True):
+            is_first = [passage in drawn and copies.pop(passage, 0) > 0 for passage in own]
+            parts.append(text.keeping(is_first, longest))
+            self.sizes[shard] = len(self._read(shard).tokens)
+        self._held_out = Text.join(parts)
+        return True
+
     def _hold_out_ends(self) -> None:
-        share = min(_HELD_OUT_SHARE * self._corpus.tokens, _HELD_OUT_TOKENS) / self.sizes[self._spread].sum()
+        share = min(_HELD_OUT_SHARE * self.prepared.tokens, _HELD_OUT_TOKENS) / self.sizes[self._spread].sum()
         for shard in self._spread:
             self._cuts[shard] = _cut(self._read(shard), share)
             self.sizes[shard] = self._read(shard).lengths[: self._cuts[shard]].sum()
+
+
+class Mixture:
+    """Corpora, each with a share of the rows that is in proportion to its weight."""
+
+    def __init__(self, parts: Sequence[SplitCorpus], weights: Sequence[float] = (1,)) -> None:
+        self.parts, self.shares = parts, [weight / sum(weights) for weight in weights]
+        for part, other in itertools.permutations(parts, 2):
+            part.leave_out(other.left_out)
+
+    @property
+    def checksum(self) -> str:
+        each = [part.prepared.checksum for part in self.parts]
+        return digest([each, self.shares]) if each[1:] else each[0]
+
+    def rows_of_each(self, rows: int) -> list[int]:
+        """Of the first so many. Each takes its share of what the others leave, so no count ever falls."""
+        counts: list[int] = []
+        for number, share in enumerate(self.shares):
+            counts.append(round((rows - sum(counts)) * (share / sum(self.shares[number:]))))
+        return counts
 
 
 def sample(corpus: PreparedCorpus) -> Text:
@@ -181,21 +238,25 @@ class Shutoff:
 
 
 def training_batches(
-    corpus: SplitCorpus,
+    corpus: SplitCorpus | Mixture,
     tokenizer: Tokenizer,
     recipe: PretrainingRecipe,
     seed: int,
     first_step: int = 0,
     shutoff: Shutoff | None = None,
 ) -> tf.data.Dataset:
-    shutoff = shutoff or Shutoff()
+    shutoff, mixture = shutoff or Shutoff(), corpus if isinstance(corpus, Mixture) else Mixture([corpus])
 
     def of_phase(phase: Phase) -> tf.data.Dataset:
-        stream = RowStream(corpus, tokenizer.template, phase.length, recipe.pair_task, seed)
+        streams = [RowStream(part, tokenizer.template, phase.length, recipe.pair_task, seed) for part in mixture.parts]
+
+        def take(first: int) -> list[PackedRow]:
+            each = zip(streams, *map(mixture.rows_of_each, (first, first + phase.batch_size)), strict=True)
+            return [row for stream, start, end in each for row in stream.take(start, end - start)]
 
         def rows(step: int) -> list[PackedRow]:
             first = (step - phase.steps.start) * phase.batch_size
-            return shutoff.rows(lambda: stream.take(first, phase.batch_size), is_last=step + 1 == recipe.max_steps)
+            return shutoff.rows(lambda: take(first), is_last=step + 1 == recipe.max_steps)
 
         steps = range(max(phase.steps.start, first_step), phase.steps.stop)
         return _batches(rows, phase._replace(steps=steps), tokenizer, recipe, seed)
@@ -205,13 +266,19 @@ def training_batches(
     return phases.filter(lambda *_: True).prefetch(_PREFETCHED)
 
 
-def scoring_batches(text: Text, tokenizer: Tokenizer, recipe: PretrainingRecipe, most_tokens: int) -> tf.data.Dataset:
-    """The same rows and masks every time, in the shape of the first phase's."""
+def scoring_batches(
+    texts: Sequence[tuple[Text, float]], tokenizer: Tokenizer, recipe: PretrainingRecipe
+) -> tf.data.Dataset:
+    """Up to so many tokens of each text. The same rows and masks every time, in the shape of the first phase's."""
     _, length, size = recipe.phases()[0]
-    rows = shuffled_rows(text, tokenizer.template, length, recipe.pair_task, 0)[: max(most_tokens // length, 1)]
+    rows = [
+        row
+        for text, most in texts
+        for row in shuffled_rows(text, tokenizer.template, length, recipe.pair_task, 0)[: max(int(most) // length, 1)]
+    ]
     if not rows:
         raise InputError("there is too little text to hold some out; give more, or a corpus of its own as dev")
-    rows += [(text.tokens, [])] * (-len(rows) % size)
+    rows += [(rows[0][0], [])] * (-len(rows) % size)
     phase = Phase(range(len(rows) // size), length, size)
     return _batches(lambda step: rows[step * size : (step + 1) * size], phase, tokenizer, recipe, 0)
 
@@ -238,29 +305,19 @@ def _batches(
         grids = lay_out(rows_of(int(step)), phase.length, tokenizer.template)
         return [grids[name] for name in _GRIDS]
 
-    def batch(step: tf.Tensor) -> tuple[Features, Features]:
+    def batch(step: tf.Tensor) -> Labelled:
         grids = tf.numpy_function(grids_of, [step], [tf.int32] * len(_GRIDS))
-        features = {name: tf.ensure_shape(grid, [None, None]) for name, grid in zip(_GRIDS, grids, strict=True)}
-        features["padding_mask"] = features["example_ids"] > 0
-        return _with_targets(features, tokenizer, recipe, tf.stack([tf.constant(seed, tf.int64), step]))
+        return _with_targets(grids, tokenizer, recipe, tf.stack([tf.constant(seed, tf.int64), step]))
 
     return mapped(tf.data.Dataset.range(phase.steps.start, phase.steps.stop), batch)
 
 
-def _with_targets(
-    features: Features, tokenizer: Tokenizer, recipe: PretrainingRecipe, seed: tf.Tensor
-) -> tuple[Features, Features]:
-    ids, examples = features["token_ids"], features["example_ids"]
-    starts, labels = features.pop("starts"), features.pop("labels")
-    if recipe.objective == "left_to_right":
-        has_next = features["padding_mask"] & (ids != tokenizer.template.end[-1])
-        return features, {"lm": tf.where(has_next, tf.roll(ids, -1, axis=1), IGNORED)}
-    masks_seed, samples_seed = tf.unstack(tf.random.split(seed, 2))
-    features, masked = mask_tokens(features, tokenizer, masks_seed, recipe.mask_share, recipe.mask_unit)
-    if recipe.objective == "replaced":
-        # The generator's samples are drawn here, so that they do not depend on how the batch is dealt out.
-        draws = tf.random.stateless_uniform(tf.shape(masked), samples_seed)
-        return features | {"draws": draws}, {"mlm": masked, "rtd": tf.where(examples > 0, ids, IGNORED)}
-    if recipe.pair_target is None:
-        return features, {"mlm": masked}
-    return features | {"starts": starts}, {"mlm": masked, recipe.pair_target: labels}
+def one_batch(rows: Sequence[PackedRow], length: int, tokenizer: Tokenizer, recipe: PretrainingRecipe) -> Labelled:
+    grids = lay_out(rows, length, tokenizer.template)
+    return _with_targets([grids[name] for name in _GRIDS], tokenizer, recipe, tf.zeros(2, tf.int64))
+
+
+def _with_targets(grids: list[tf.Tensor], tokenizer: Tokenizer, recipe: PretrainingRecipe, seed: tf.Tensor) -> Labelled:
+    features = {name: tf.ensure_shape(grid, [None, None]) for name, grid in zip(_GRIDS, grids, strict=True)}
+    features["padding_mask"] = features["example_ids"] > 0
+    return OBJECTIVE_TYPES[recipe.objective].with_targets(features, tokenizer, recipe, seed)

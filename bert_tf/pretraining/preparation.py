@@ -5,11 +5,12 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,7 @@ UNKNOWN_REMEDY = (
 )
 
 Corpus = Paths | RawCorpus | PreparedCorpus
+Weighted = Mapping[str | Path | PreparedCorpus, float]
 Paragraphs = list[tuple[int, str]]
 
 _ABBREVIATIONS = (r"[A-Z]", r"[A-Za-z]\.[A-Za-z]", r"(?:Mr|Ms|Dr|St|Jr|Sr|Mt|No|vs)", r"(?:Mrs|Inc|Ltd|Fig)", "Prof")
@@ -112,6 +114,8 @@ def prepare(
     """
     corpus = found(corpus, encoding, text_column)
     with claimed(folder, corpus, part, parts), _begun(folder, corpus, tokenizer, parts):
+        if (stamp := Stamp.read(folder)) and not stamp.reading:
+            corpus = dataclasses.replace(corpus, joins_lines=True)
         writer, shards = _ShardWriter(folder, tokenizer, part), list[Shard]()
         chunks = _in_shards(corpus.part(part, parts).paragraphs())
         with tqdm.tqdm(desc="Preparing", unit=" tokens", unit_scale=True, disable=None) as bar:
@@ -168,6 +172,13 @@ def located(corpus: Corpus, encoding: str | None = None, text_column: str | None
     return found(paths, encoding, text_column)
 
 
+def weighted(corpus: Corpus | Weighted) -> list[tuple[RawCorpus | PreparedCorpus, float]]:
+    weights = corpus.items() if isinstance(corpus, Mapping) else [(corpus, 1.0)]
+    if not weights or not all(isinstance(weight, int | float) and 0 < weight < math.inf for _, weight in weights):
+        raise InputError("each corpus needs a weight, which is a number above 0")
+    return [(located(source), weight) for source, weight in weights]
+
+
 def without_dev(
     corpus: RawCorpus | PreparedCorpus, dev: RawCorpus | PreparedCorpus | None
 ) -> RawCorpus | PreparedCorpus:
@@ -175,12 +186,16 @@ def without_dev(
 
 
 @contextlib.contextmanager
-def opened(corpus: RawCorpus | PreparedCorpus, tokenizer: Tokenizer) -> Iterator[PreparedCorpus]:
-    """Files of text are prepared for the while."""
+def opened(
+    corpus: RawCorpus | PreparedCorpus, tokenizer: Tokenizer, joins_lines: bool = False
+) -> Iterator[PreparedCorpus]:
+    """Files of text are prepared for the while. `joins_lines` is as for `RawCorpus`."""
     with tempfile.TemporaryDirectory() as temporary:
         if isinstance(corpus, RawCorpus):
             # Under a hidden name, as the temporary folder may be inside the corpus's.
-            prepare(corpus, folder := Path(temporary, ".corpus"), tokenizer)
+            prepare(
+                dataclasses.replace(corpus, joins_lines=joins_lines), folder := Path(temporary, ".corpus"), tokenizer
+            )
             corpus = PreparedCorpus(folder)
         if prepared.vocabulary_digest(corpus.tokenizer) != prepared.vocabulary_digest(tokenizer):
             raise InputError(f"{corpus.folder} was prepared with another vocabulary than the model's")

@@ -15,7 +15,7 @@ import tensorflow as tf
 import tqdm
 
 from bert_tf import storage
-from bert_tf.errors import InputError, listing, log
+from bert_tf.errors import InputError, listing
 from bert_tf.schema import formats
 from bert_tf.schema.formats import VOCABULARY_FILES, is_prepared
 from bert_tf.settings import fill_settings
@@ -28,7 +28,6 @@ _FEATURES = {
 }
 
 STAMP = formats.CORPUS.stamp
-_SHOWN_TOKENS = 40
 
 
 class Text(NamedTuple):
@@ -52,16 +51,26 @@ class Text(NamedTuple):
         start, lengths = self.lengths[:first].sum(), self.lengths[first:end]
         return type(self)(self.tokens[start : start + lengths.sum()], lengths, self.documents[first:end])
 
-    def document_tokens(self) -> list[bytes]:
-        """Each document in a form that can be compared and hashed."""
-        places = self.sentence_splits()[self.document_splits()].tolist()
+    def passage_splits(self, longest: int | None) -> np.ndarray:
+        """`[passages + 1]` places in `lengths`. A passage is a document, or about `longest` tokens of a longer one."""
+        if longest is None:
+            return self.document_splits()
+        documents, places = self.document_splits(), self.sentence_splits()
+        pieces = (places[:-1] - np.repeat(places[documents[:-1]], np.diff(documents))) // longest
+        return np.union1d(documents, np.flatnonzero(np.diff(pieces)) + 1)
+
+    def passages(self, longest: int | None = None) -> list[bytes]:
+        """Each in a form that can be compared and hashed."""
+        places = self.sentence_splits()[self.passage_splits(longest)].tolist()
         return [self.tokens[start:end].tobytes() for start, end in itertools.pairwise(places)]
 
-    def without(self, documents: Container[bytes]) -> Self:
-        """`documents` are as `document_tokens` gives them."""
-        is_kept = np.array([tokens not in documents for tokens in self.document_tokens()], bool)
-        kept = np.repeat(is_kept, np.diff(self.document_splits()))  # [sentences]
+    def keeping(self, is_kept: Sequence[bool], longest: int | None = None) -> Self:
+        """`is_kept` has a value for each passage."""
+        kept = np.repeat(np.array(is_kept, bool), np.diff(self.passage_splits(longest)))  # [sentences]
         return type(self)(self.tokens[np.repeat(kept, self.lengths)], self.lengths[kept], self.documents[kept])
+
+    def without(self, passages: Container[bytes], longest: int | None = None) -> Self:
+        return self.keeping([tokens not in passages for tokens in self.passages(longest)], longest)
 
 
 def write_shard(path: str, text: Text) -> None:
@@ -174,14 +183,6 @@ class PreparedCorpus:
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             checks = pool.map(lambda shard: shard.verify(self.folder), self.shards)
             list(tqdm.tqdm(checks, "Checking", len(self.shards), leave=False, unit=" shards", disable=None))
-
-    def log_summary(self) -> None:
-        first = [token for shard in self.shards[:1] for token in shard.read(self.folder).tokens[:_SHOWN_TOKENS]]
-        log.info(
-            "The corpus has %s documents and %s tokens. The first are: %r",
-            *(f"{count:,}" for count in (self.documents, self.tokens)),
-            " ".join(self.tokenizer.vocabulary[token] for token in first),
-        )
 
 
 def part_file(part: int) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from bert_tf.checkpoints.architectures import DISCRIMINATOR, POOLER
@@ -26,14 +27,24 @@ from bert_tf.checkpoints.families import BERT, ELECTRA, family_of, format_config
 from bert_tf.checkpoints.folder import Checkpoint
 from bert_tf.checkpoints.sentence_transformers import kept_embedder
 from bert_tf.errors import InputError, listing, log
+from bert_tf.internals import forget, unlocked
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.heads import Weights
 from bert_tf.modeling.layers import set_policy
-from bert_tf.pretraining.batches import Shutoff, SplitCorpus, sample, scoring_batches, training_batches, unigram_scores
-from bert_tf.pretraining.objectives import OBJECTIVE_TYPES, PretrainingLoss
-from bert_tf.pretraining.preparation import UNKNOWN_REMEDY, Corpus, located, opened, without_dev
+from bert_tf.pretraining.batches import (
+    Mixture,
+    Shutoff,
+    SplitCorpus,
+    sample,
+    scoring_batches,
+    training_batches,
+    unigram_scores,
+)
+from bert_tf.pretraining.objectives import OBJECTIVE_TYPES, AnchoredLoss, PretrainingLoss
+from bert_tf.pretraining.planning import CorpusProfile, Start, log_plan, settled, step_cost
+from bert_tf.pretraining.preparation import UNKNOWN_REMEDY, Corpus, Weighted, located, opened, weighted, without_dev
 from bert_tf.pretraining.prepared import PreparedCorpus, Text
-from bert_tf.pretraining.progress import HeldOutScores, Progress
+from bert_tf.pretraining.progress import HeldOutScores, Outcome, Progress
 from bert_tf.pretraining.recipe import PretrainingRecipe, RecipeSource, resolved
 from bert_tf.readers.corpus import RawCorpus
 from bert_tf.schema.metrics import Scores
@@ -41,11 +52,13 @@ from bert_tf.settings import Setting, Settings
 from bert_tf.tokenization.tokenizer import Features, Tokenizer
 from bert_tf.tokenization.vocabulary import ENCODING_FILE, check_unknown
 from bert_tf.training.batching import Batch, own_errors
+from bert_tf.training.recipe import StepRecipe
 from bert_tf.training.resume import Checkpoints
 from bert_tf.training.strategies import is_chief, on_this_host
 from bert_tf.training.trainer import Plan, Trainer
 
 SCORED_TOKENS = 100_000
+_FEWEST_SCORED, _READ_FOR_EACH_SCORED = 10_000, 100
 CHECKPOINT_FILES = [f"step-00000001/{name}" for name in ("state.json", "vocab.txt", "model.safetensors")]
 _REPORTS, _MOST_STEPS_BETWEEN_REPORTS, _EVALUATIONS = 100, 100, 10
 
@@ -58,9 +71,10 @@ class Pretrainer(Trainer):
     'next'
     """
 
-    _embedder_files = (
-        "{}"  # Those of a sentence-transformers model, to be kept. As JSON, since Keras would track a dict.
-    )
+    outcome: Outcome | None = None  # Of the last `fit`.
+    # As JSON, since Keras would track a dict: a sentence-transformers model's files, and what a later run extends.
+    _embedder_files = _last_run = "{}"
+    _has_new_head = False
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, recipe: PretrainingRecipe) -> None:
         super().__init__(dtype="float32")
@@ -75,16 +89,12 @@ class Pretrainer(Trainer):
             raise InputError('this encoder cannot tell two sentences apart; use sentence_task "none"')
         if config.is_decoder != (recipe.objective == "left_to_right"):
             raise InputError('the objective "left_to_right" and an encoder with is_decoder go together')
-        encoder.train_pooler(recipe.pair_task != "none")
-        self.encoder, self.tokenizer, self.recipe = encoder, tokenizer, recipe
-        self.objective = OBJECTIVE_TYPES[recipe.objective](encoder, recipe)
-        kinds = [f"{name}_{kind}" for name in self.objective.target_names for kind in ("loss", "accuracy")]
-        self.means, self.tokens = {name: keras.metrics.Mean(name) for name in kinds}, keras.metrics.Sum("tokens")
-        set_policy(self, "float32")
-        self.built = self.objective.built = True
+        self.encoder, self.tokenizer, self.tokens = encoder, tokenizer, keras.metrics.Sum("tokens")
+        self._make_heads(recipe)
+        self.built = True
 
     @classmethod
-    def from_scratch(cls, tokenizer: Tokenizer, recipe: RecipeSource = "laptop", **changes: Setting) -> Self:
+    def from_scratch(cls, tokenizer: Tokenizer, recipe: RecipeSource = "scratch", **changes: Setting) -> Self:
         """A model of the recipe's `size`, with random weights.
 
         Args:
@@ -100,7 +110,7 @@ class Pretrainer(Trainer):
     def from_pretrained(
         cls,
         name_or_folder: str | Path,
-        recipe: RecipeSource = "domain",
+        recipe: RecipeSource = "adapt",
         *,
         added_tokens: Sequence[str] = (),
         **changes: Setting,
@@ -130,17 +140,19 @@ class Pretrainer(Trainer):
         model = cls(encoder, Tokenizer(*checkpoint.vocabulary), recipe)
         _check_vocab_size(changes, model.tokenizer)
         model._embedder_files = json.dumps(kept_embedder(checkpoint.folder, checkpoint.config))
+        model._last_run = json.dumps(checkpoint.settings.get("last_run", {}))
         for head, weights in model.objective.heads().items():
             if any(name in checkpoint.tensors for name in weights):
                 restore(checkpoint, weights)
             else:
+                model._has_new_head |= any(each is model.objective.tokens.bias for each in weights.values())
                 log.warning("%s has no %s head, so a new one starts from random weights.", checkpoint.name, head)
         return model
 
     @on_this_host
     def fit(
         self,
-        corpus: Corpus,
+        corpus: Corpus | Weighted,
         dev: Corpus | None = None,
         *,
         checkpoint_folder: str | Path | None = None,
@@ -149,10 +161,10 @@ class Pretrainer(Trainer):
         verbose: bool = True,
         **changes: Setting,
     ) -> keras.callbacks.History:
-        """Run the recipe.
+        """Run the recipe. Afterwards, `outcome` has the held-out scores `before` and `after` it.
 
         Args:
-            corpus: Files, folders or patterns of text; or a prepared corpus.
+            corpus: Files, folders or patterns of text; or a prepared corpus. A dict gives each of several a weight.
             dev: The same, to be scored and left out of the training. By default, a little of the corpus.
             checkpoint_folder: Checkpoints are saved there, and the same call resumes from the newest.
             log_folder: For TensorBoard.
@@ -161,57 +173,73 @@ class Pretrainer(Trainer):
             changes: Fields of `PretrainingRecipe` for this run, such as `max_steps=1000`.
         """
         recipe = self._changed_recipe(changes)
-        seed = self.start_run(recipe, changes, checkpoint_folder)
-        corpus, dev = located(corpus), None if dev is None else located(dev)
-        for source, folder in itertools.product((corpus, dev), filter(None, (checkpoint_folder, log_folder))):
-            if isinstance(source, RawCorpus):
-                source.check_output(folder, CHECKPOINT_FILES)
+        stored = Checkpoints(checkpoint_folder, 1, {}).stored_settings() if checkpoint_folder else {}
+        # A run of release 0.5.0 goes on with the rows and the settings that it had.
+        is_of_first_release = bool(stored) and "keep_best" not in stored
+        if is_of_first_release:
+            stored = {"anchor_weight": 0.0} | stored
+            recipe = dataclasses.replace(recipe, keep_best=False)
+        at_ends = stored.get("holds_out_ends", is_of_first_release)
         with contextlib.ExitStack() as stack:
-            prepared = stack.enter_context(opened(without_dev(corpus, dev), self.tokenizer))
-            prepared.verify()
-            prepared.log_summary()
-            text = SplitCorpus(prepared, None if dev is None else stack.enter_context(opened(dev, self.tokenizer)))
-            if recipe.pair_task == "next":
-                text.warn_of_one_document()
-            held_out = text.held_out()
-            self._check_unknown(corpus, text.training())
-            self._check_unknown(dev, held_out)
-            scored = scoring_batches(held_out, self.tokenizer, recipe, SCORED_TOKENS)
-            baseline = unigram_scores(scored, text.training(), len(self.tokenizer.vocabulary), self._token_target)
+            text = self._opened(corpus, dev, [checkpoint_folder, log_folder], at_ends, stack)
+            profile, before = CorpusProfile(text, self.tokenizer), json.loads(self._last_run)
+            if before.get("corpus") != text.checksum or before["settings"]["objective"] != recipe.objective:
+                before = {}
+            elif not stored:
+                log.info(
+                    "The model was trained on this corpus for %d steps, and that run is extended.", before["steps"]
+                )
+            start = Start(self.encoder.config, self.encoder.origin is not None, self._embedder_files != "{}")
+            recipe = settled(recipe, profile, start, stored or before.get("settings", {}))
+            self._take_sentence_task(recipe)
+            self._start_new_head(profile)
+            seed = self.start_run(recipe, changes, checkpoint_folder)
+            rows_seed = seed + before.get("steps", 0)  # An extended run must not repeat its rows and masks.
+            for part in text.parts if recipe.pair_task == "next" else ():
+                part.warn_of_one_document()
+            held_out = [part.held_out() for part in text.parts[: 1 if dev is not None else None]]
+            log_plan(recipe, profile, sum(len(each.tokens) for each in held_out))
 
+            # Scoring should take a small part of the run's time.
+            most = min(max(profile.tokens_read(recipe) / _READ_FOR_EACH_SCORED, _FEWEST_SCORED), SCORED_TOKENS)
+            sizes = [most * share for share in (text.shares if dev is None else [1])]
+            scored = scoring_batches(list(zip(held_out, sizes, strict=True)), self.tokenizer, recipe)
+            baseline = unigram_scores(
+                scored, Text.join(profile.samples), len(self.tokenizer.vocabulary), self._token_target
+            )
             steps = recipe.max_steps
             evaluation_steps = recipe.evaluation_steps or math.ceil(steps / _EVALUATIONS)
             plan = Plan(steps, min(math.ceil(steps / _REPORTS), _MOST_STEPS_BETWEEN_REPORTS, evaluation_steps))
+            scores = HeldOutScores(lambda: self._score(scored) | baseline, evaluation_steps, recipe)
+            costs = {phase: step_cost(phase, self.encoder.config) for phase in recipe.phases()}
             is_writer = is_chief(self.strategy)
-            own_callbacks = [
-                HeldOutScores(lambda: self._score(scored) | baseline, evaluation_steps, steps),
-                Progress(steps, bool(verbose) and is_writer, str(log_folder) if log_folder and is_writer else None),
-            ]
-
-            def save(folder: str) -> None:
-                self._note_positions(recipe)
-                self.save_pretrained(folder)
-
-            checkpoints = None
-            if checkpoint_folder:
-                sizes = {
-                    name: value for name, value in self.encoder.config.stated().items() if name != "trained_positions"
-                }
-                own = {"model": self.encoder.origin, "sizes": sizes, "has_dev": dev is not None}
-                settings = recipe.deciding() | own | {"seed": seed, "the corpus's checksum": prepared.checksum}
-                checkpoints = Checkpoints(checkpoint_folder, recipe.checkpoint_steps, settings, save)
-            stack.callback(self._note_positions, recipe)
-            log.info("Training for %s.", ", then ".join(map(str, recipe.phases())))
-            with own_errors(), Shutoff() as shutoff:
-                return self.run_steps(
-                    self.step_loss(),
-                    lambda step: training_batches(text, self.tokenizer, recipe, seed, step, shutoff),
-                    recipe,
-                    plan,
-                    checkpoints,
-                    [*own_callbacks, *keras.tree.flatten(callbacks or [])],
-                    verbose=0,
-                )
+            progress = Progress(
+                costs, scores, bool(verbose) and is_writer, str(log_folder) if log_folder and is_writer else None
+            )
+            own = {"seed": seed, "has_dev": dev is not None, "holds_out_ends": at_ends}
+            own["the corpus's checksum"] = text.checksum
+            try:
+                with own_errors(), Shutoff() as shutoff:
+                    history = self.run_steps(
+                        AnchoredLoss(self, recipe.anchor_weight) if recipe.anchor_weight else self.step_loss(),
+                        lambda step: training_batches(text, self.tokenizer, recipe, rows_seed, step, shutoff),
+                        recipe,
+                        plan,
+                        self._checkpoints(checkpoint_folder, recipe, own) if checkpoint_folder else None,
+                        [scores, progress, *keras.tree.flatten(callbacks or [])],
+                        verbose=0,
+                    )
+            except BaseException:
+                self.encoder.config = self._with_trained_positions(recipe, self._steps_taken)
+                raise
+        kept_step = scores.step if recipe.keep_best else self._steps_taken
+        self.encoder.config = self._with_trained_positions(recipe, kept_step)
+        self.outcome = Outcome(scores.before, scores.scores, kept_step)
+        self.outcome.log()
+        run = {"corpus": text.checksum, "steps": before.get("steps", 0) + self._steps_taken}
+        kept = {name: value for name, value in recipe.deciding().items() if name != "size"}  # That may be a path.
+        self._last_run = json.dumps(run | {"settings": kept | {"sentence_task": recipe.pair_task}})
+        return history
 
     @on_this_host
     def evaluate(self, corpus: Corpus, most_tokens: int = SCORED_TOKENS, **changes: Setting) -> Scores:
@@ -223,11 +251,13 @@ class Pretrainer(Trainer):
             changes: Fields of `PretrainingRecipe`, such as `batch_size=8`.
         """
         recipe = self._changed_recipe(changes)
+        if "batch_size" in recipe.chosen:
+            recipe = dataclasses.replace(recipe, batch_size=StepRecipe.batch_size, accumulation_steps=1)
         self.start_run(recipe, {}, None)
         with opened(source := located(corpus), self.tokenizer) as prepared:
             text = sample(prepared)
         self._check_unknown(source, text)
-        return self._score(scoring_batches(text, self.tokenizer, recipe, most_tokens))
+        return self._score(scoring_batches([(text, most_tokens)], self.tokenizer, recipe))
 
     def save_pretrained(self, folder: str | Path) -> None:
         """Write a model folder, for fine-tuning or for more pretraining. transformers reads it too."""
@@ -237,7 +267,7 @@ class Pretrainer(Trainer):
         untrained = {} if family_of(config).has_pooler else pooler_weights(self.encoder)
         weights = {name: weight for name, weight in self.named_weights().items() if name not in untrained}
         settings, embedder = (
-            {"objective": recipe.objective, "sentence_task": recipe.pair_task},
+            {"objective": recipe.objective, "sentence_task": recipe.pair_task, "last_run": json.loads(self._last_run)},
             json.loads(self._embedder_files),
         )
         length = embedder.get(ENCODING_FILE, {}).get("max_seq_length", config.usable_positions)
@@ -282,13 +312,77 @@ class Pretrainer(Trainer):
             unknown = (text.tokens == self.tokenizer.unk_id).sum()
             check_unknown(unknown, len(text.tokens), f"a sample of {corpus.folder}", UNKNOWN_REMEDY)
 
-    def _note_positions(self, recipe: PretrainingRecipe) -> None:
+    @property
+    def _steps_taken(self) -> int:
+        return int(self.optimizer.iterations.numpy()) if self.optimizer else 0
+
+    def _make_heads(self, recipe: PretrainingRecipe) -> None:
+        self.encoder.train_pooler(recipe.pair_task != "none")
+        self.recipe, self.objective = recipe, OBJECTIVE_TYPES[recipe.objective](self.encoder, recipe)
+        kinds = [f"{name}_{kind}" for name in self.objective.target_names for kind in ("loss", "accuracy")]
+        self.means = {name: keras.metrics.Mean(name) for name in kinds}
+        set_policy(self, "float32")
+        self.objective.built = True
+
+    def _take_sentence_task(self, recipe: PretrainingRecipe) -> None:
+        """A corpus without paragraphs takes the sentence head away."""
+        if recipe.pair_task == self.recipe.pair_task:
+            return
+        weights = self.named_weights()
+        forget(self, [self.objective, *self.means.values()])
+        with unlocked(self), self.strategy.scope():
+            self._make_heads(resolved(self.recipe, {"sentence_task": recipe.pair_task}))
+        for head in self.objective.heads().values():
+            for name in head.keys() & weights.keys():
+                head[name].assign(weights[name])
+
+    def _start_new_head(self, profile: CorpusProfile) -> None:
+        """From the tokens' frequencies, or a trained encoder would first be bent to learn those."""
+        if self._has_new_head:
+            counts = np.bincount(Text.join(profile.samples).tokens, minlength=self.encoder.config.vocab_size) + 0.1
+            self.objective.tokens.bias.assign(np.log(counts / counts.mean()))
+            self._has_new_head = False
+
+    def _opened(
+        self,
+        corpus: Corpus | Weighted,
+        dev: Corpus | None,
+        outputs: Sequence[str | Path | None],
+        at_ends: bool,
+        stack: contextlib.ExitStack,
+    ) -> Mixture:
+        sources, weights = zip(*weighted(corpus), strict=True)
+        dev = None if dev is None else located(dev)
+        for source, folder in itertools.product((*sources, dev), filter(None, outputs)):
+            if isinstance(source, RawCorpus):
+                source.check_output(folder, CHECKPOINT_FILES)
+        scored, parts = None if dev is None else stack.enter_context(opened(dev, self.tokenizer, at_ends)), []
+        for source in sources:
+            prepared = stack.enter_context(opened(without_dev(source, dev), self.tokenizer, at_ends))
+            prepared.verify()
+            parts.append(SplitCorpus(prepared, scored, at_ends))
+            self._check_unknown(source, parts[-1].training())
+        self._check_unknown(dev, parts[0].held_out())
+        return Mixture(parts, weights)
+
+    def _checkpoints(self, folder: str | Path, recipe: PretrainingRecipe, own: Settings) -> Checkpoints:
+        config = self.encoder.config
+
+        def save(staged: str) -> None:
+            self.encoder.config = self._with_trained_positions(recipe, self._steps_taken)
+            self.save_pretrained(staged)
+            self.encoder.config = config  # The run may yet end with an earlier model.
+
+        sizes = {name: value for name, value in config.stated().items() if name != "trained_positions"}
+        settings = recipe.deciding() | {"model": self.encoder.origin, "sizes": sizes} | own
+        return Checkpoints(folder, recipe.checkpoint_steps, settings, save)
+
+    def _with_trained_positions(self, recipe: PretrainingRecipe, steps: int) -> BertConfig:
         """Positions past the longest row so far still have random embeddings. A published model has none such."""
-        config, steps = self.encoder.config, int(self.optimizer.iterations.numpy()) if self.optimizer else 0
-        lengths = [phase.length for phase in recipe.phases() if phase.steps.start < steps]
+        config, lengths = self.encoder.config, [phase.length for phase in recipe.phases() if phase.steps.start < steps]
         if lengths and (config.trained_positions or self.encoder.origin is None):
-            longest = max(config.trained_positions or 0, *lengths)
-            self.encoder.config = dataclasses.replace(config, trained_positions=longest)
+            return dataclasses.replace(config, trained_positions=max(config.trained_positions or 0, *lengths))
+        return config
 
     def _score(self, batches: tf.data.Dataset) -> Scores:
         self.make_test_function()

@@ -9,10 +9,14 @@ from bert_tf.errors import InputError, listing
 from bert_tf.settings import Settings, read_settings, shipped_names
 from bert_tf.training.recipe import StepRecipe, take_changes
 
-OBJECTIVES = ("masked", "left_to_right", "replaced")
+OBJECTIVES = ("masked", "left_to_right", "replaced", "span_boundary")
 SENTENCE_TASKS = ("next", "order", "none")
 MASK_UNITS = ("token", "word", "span")
 _SHORTEST_ROW = 8
+_CAN_BE_CHOSEN = (
+    *("max_steps", "batch_size", "learning_rate", "short_length", "max_length", "long_fraction"),
+    *("mask_share", "sentence_task", "anchor_weight"),
+)
 
 
 class Phase(NamedTuple):
@@ -34,11 +38,13 @@ class PretrainingRecipe(StepRecipe):
 
     size: str = "base"  # Of a new model: a shipped size, or a TOML file of `BertConfig`'s fields.
     vocab_size: int = 30522  # Of a vocabulary that the run has to learn.
-    objective: str = "masked"  # "replaced" is ELECTRA's.
+    objective: str = "masked"  # "replaced" is ELECTRA's, and "span_boundary" SpanBERT's.
     sentence_task: str | None = None  # None is "next" with the masked objective, and "none" with the others.
     mask_unit: str = "token"
     mask_share: float = 0.15
+    anchor_weight: float = 0.0  # Of a loss that holds the encoder's outputs to those that it started with.
     max_steps: int = 1_000_000
+    epochs: float | None = None  # Passes over the corpus, in place of `max_steps`.
     batch_size: int = 256  # Rows of `short_length`.
     learning_rate: float = 1e-4
     warmup_fraction: float = 0.01
@@ -47,12 +53,19 @@ class PretrainingRecipe(StepRecipe):
     long_fraction: float = 0.1  # The share of steps, at the end, whose rows have `max_length`.
     long_batch_size: int | None = None  # None keeps the tokens in a batch, and so the memory, about the same.
     evaluation_steps: int | None = None  # Held-out text is scored this often. None is ten times in the run.
+    keep_best: bool = False  # The run ends with its best model on that text, and stops once that no longer improves.
     checkpoint_steps: int = 1000
+    chosen: tuple[str, ...] = ()  # The settings that follow the corpus and the model, unless they are given by name.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._positive("mask_share", "long_batch_size", "evaluation_steps", "vocab_size")
-        self._at_most(mask_share=1, long_fraction=1)
+        self._positive("mask_share", "long_batch_size", "evaluation_steps", "vocab_size", "epochs")
+        self._at_most(mask_share=1, long_fraction=1, anchor_weight=10_000)
+        object.__setattr__(self, "chosen", tuple(self.chosen))
+        if fixed := [name for name in self.chosen if name not in _CAN_BE_CHOSEN]:
+            raise InputError(f"chosen cannot have {listing(fixed)}, only: {listing(_CAN_BE_CHOSEN)}")
+        if self.anchor_weight and self.objective != "masked":
+            raise InputError('anchor_weight needs the objective "masked"')
         self._one_of(objective=OBJECTIVES, sentence_task=SENTENCE_TASKS, mask_unit=MASK_UNITS)
         if min(self.short_length, self.max_length) < _SHORTEST_ROW:
             raise InputError(f"short_length and max_length must be {_SHORTEST_ROW} or more")
@@ -90,7 +103,8 @@ class PretrainingRecipe(StepRecipe):
     def deciding(self) -> dict[str, object]:
         """The vocabulary counts through the corpus's checksum."""
         settings = super().deciding()
-        return {name: value for name, value in settings.items() if name not in ("evaluation_steps", "vocab_size")}
+        free = ("evaluation_steps", "vocab_size", "epochs", "chosen")
+        return {name: value for name, value in settings.items() if name not in free}
 
     def within(self, positions: int, given: Collection[str]) -> Self:
         """For a model with that many positions. Of the settings `given` by name, each takes effect or is refused."""
@@ -105,6 +119,8 @@ class PretrainingRecipe(StepRecipe):
             raise InputError("long_batch_size has no effect, as no step has rows over short_length; give batch_size")
         if recipe.objective == "left_to_right" and (unused := sorted({"mask_unit", "mask_share"}.intersection(given))):
             raise InputError(f'the objective "left_to_right" masks nothing; leave out {listing(unused)}')
+        if recipe.objective == "span_boundary" and "mask_unit" in given and recipe.mask_unit != "span":
+            raise InputError('the objective "span_boundary" masks spans; leave out mask_unit')
         return recipe
 
 
@@ -117,7 +133,12 @@ def resolved(recipe: RecipeSource, changes: Settings) -> PretrainingRecipe:
     known = take_changes(PretrainingRecipe, unknown := dict(changes))
     if unknown:
         raise InputError(f"a pretraining recipe has no setting {listing(unknown)}")
-    recipe = dataclasses.replace(base, **known)
+    if {"epochs", "max_steps"} <= known.keys():
+        raise InputError("epochs and max_steps both state the length of the run; give one")
+    stated = {*known, *["max_length"] * ("long_batch_size" in known or "long_fraction" in known)}
+    left: Settings = {"chosen": tuple(name for name in base.chosen if name not in stated)}
+    left |= {"epochs": None} if "max_steps" in known else {}
+    recipe = dataclasses.replace(base, **left | known)
     if base.long_batch_size and "long_batch_size" not in known:
         # A batch that is made to fit a device must still fit it when the long steps begin.
         in_proportion = max(base.long_batch_size * recipe.batch_size // base.batch_size, 1)

@@ -23,6 +23,9 @@ _LINE_CHARACTERS = 2**16
 _number = operator.itemgetter(0)
 _DEEPEST_ARCHIVE = 3
 _NAMED_FILES = 20
+_FEWEST_LINES, _WIDEST_WRAPPING = 30, 120
+_SENTENCE_END = re.compile(r"""[.!?。！？]["'”’)]*$""")
+_EACH_LINE = "has no blank lines, so each line is a document."
 
 Paths = str | Path | Sequence[str | Path]
 Numbered = Iterator[tuple[int, str]]  # Paragraphs, each with a number that changes from one document to the next.
@@ -37,6 +40,7 @@ class RawCorpus:
     encoding: str | None = None
     text_column: str | None = None
     was_read: bool = False
+    joins_lines: bool = False  # Never takes a line for a document, as in the corpora that release 0.5.0 began.
 
     @classmethod
     def find(cls, paths: Paths, encoding: str | None = None, text_column: str | None = None) -> Self:
@@ -133,6 +137,11 @@ class _Reader:
         table = dataclasses.replace(source, text_column=column)
         if holds_table(source) or (column and self._corpus.paths == [name] and _may_have_column(source, column)):
             return self._of_table(table, name)
+        if not self._corpus.joins_lines and _has_document_on_each_line(source):
+            if _EACH_LINE not in self._summaries:
+                self._summaries.add(_EACH_LINE)
+                self._log(logging.INFO, f"{_shown(name)} {_EACH_LINE}")
+            return _each_line(source)
         return ((number, example.texts[0]) for number, example in read_paragraphs(source, _LINE_CHARACTERS))
 
     def _of_table(self, source: Source, name: str) -> Numbered:
@@ -223,6 +232,27 @@ def read_paragraphs(source: Source, longest: int = -1) -> Iterator[tuple[int, Ex
         if text:
             yield document, Example(number, (text,))
         above = line
+
+
+def _has_document_on_each_line(source: Source) -> bool:
+    """It has many lines, no blank one between them, and is not prose that was wrapped at a fixed width."""
+    lines = source.text_file().lines(_LINE_CHARACTERS)
+    first = [line.strip() for line in itertools.islice(filter(str.strip, lines), SAMPLE_ROWS)]
+    if len(first) < _FEWEST_LINES or first[0].startswith("<doc "):
+        return False
+    width = sorted(map(len, first))[len(first) * 19 // 20]
+    is_cut = [len(line) > 0.75 * width and not _SENTENCE_END.search(line) for line in first]
+    if width <= _WIDEST_WRAPPING and sum(is_cut) > 0.6 * len(first):
+        return False
+    lines = source.text_file().lines(_LINE_CHARACTERS)
+    blocks = (has_text for has_text, _ in itertools.groupby(lines, lambda line: not line.isspace()) if has_text)
+    return len(list(itertools.islice(blocks, 2))) == 1
+
+
+def _each_line(source: Source) -> Numbered:
+    for number, line in enumerate(_pieces(source.text_file().lines(_LINE_CHARACTERS))):
+        if text := line.strip():
+            yield number, text
 
 
 def _with_encoding(source: Source) -> Source:

@@ -54,7 +54,7 @@ class Report:
 
 def goodness(metric: str, value: float) -> float:
     """Higher is better."""
-    return -value if metric in ("loss", "mean_squared_error") else value
+    return -value if metric in ("loss", "mean_squared_error", "perplexity") else value
 
 
 def class_score(hits: float, actual: float, guessed: float) -> ClassScore:

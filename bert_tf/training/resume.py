@@ -178,9 +178,12 @@ class EpochScores(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Scores) -> None:
         if self._best_weights:
-            log.info("Keeping epoch %d, which had the best %s.", self.epoch, self.keep_best)
+            log.info("Keeping %s, which had the best %s.", self.kept(), self.keep_best)
             for name, weight in self.model.named_weights().items():
                 weight.assign(self._best_weights.pop(name))
+
+    def kept(self) -> str:
+        return f"epoch {self.epoch}"
 
     def state(self) -> tuple[Settings, Arrays]:
         """For a checkpoint: JSON values, and the best weights."""

@@ -40,7 +40,8 @@ def test_from_text_to_a_fine_tuned_model(command, corpus_file, size_file, tmp_pa
         for value in event.summary.value
         if value.tag == "held_out/perplexity"
     }
-    assert (list(curve), curve[10]) == (list(range(1, 11)), pytest.approx(scores["perplexity"]))
+    assert (list(curve), min(curve.values())) == (list(range(11)), pytest.approx(scores["perplexity"]))
+    assert scores["perplexity_before"] == pytest.approx(curve[0])
     with pytest.raises(ValueError, match="holds a finished model"):
         command("pretrain", "--corpus", "shards", "--out", "bert")
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 import torch
 import transformers
@@ -9,6 +10,7 @@ from bert_tf.checkpoints.encoder import as_stored
 from bert_tf.checkpoints.families import BERT
 from bert_tf.modeling.layers import Dropout
 from bert_tf.pretraining.batches import SplitCorpus, training_batches
+from bert_tf.pretraining.objectives import AnchoredLoss
 from tests.resources import TEXTS, UNCASED, shared, weights_of
 
 
@@ -116,6 +118,7 @@ def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
         ({"sentence_task": "order", "mask_unit": "word", "optimizer": "lamb", "precision": "bfloat16"}, "sop_accuracy"),
         ({"objective": "left_to_right"}, "lm_accuracy"),
         ({"objective": "replaced"}, "rtd_accuracy"),
+        ({"objective": "span_boundary"}, "sbo_accuracy"),
     ],
 )
 def test_each_objective_learns_goes_on_from_its_folder_and_classifies(pretrainer, corpus, tmp_path, settings, metric):
@@ -147,3 +150,42 @@ def test_bert_base_knows_our_wikipedia_examples():
     scores = bert_tf.Pretrainer.from_pretrained(UNCASED).evaluate(shared("data/wikipedia-en/wiki_00"), 16_384)
     assert scores["nsp_accuracy"] > 0.95
     assert scores["mlm_accuracy"] > 0.55
+
+
+def test_the_span_boundary_loss_is_the_papers_formula(pretrainer, corpus):
+    model = pretrainer(objective="span_boundary", max_length=64)
+    features, targets = batch = first_batch(model, corpus)
+    for name, weight in model.objective.heads()["span-boundary"].items():
+        weight.assign(np.random.default_rng(len(name)).normal(0, 0.3, weight.shape))
+    own = {name.removeprefix("span_boundary."): weight.numpy() for name, weight in model.named_weights().items()}
+    states = model.encoder({name: grid for name, grid in features.items() if name != "positions"})["sequence_output"]
+
+    def layer(values, dense, norm):
+        values = values @ own[f"{dense}.weight"] + own[f"{dense}.bias"]
+        values = values * scipy.special.ndtr(values)
+        return (values - values.mean()) / values.std() * own[f"{norm}.weight"] + own[f"{norm}.bias"]
+
+    losses, lengths = [], set()
+    for x, labels in zip(states.numpy(), masked_labels(features, targets), strict=True):
+        for s, after in np.flatnonzero(np.diff(labels >= 0, prepend=False, append=False)).reshape(-1, 2):
+            lengths.add(after - s)
+            for i in range(s, after):
+                h = layer(np.concatenate([x[s - 1], x[after], own["places.weight"][i - s]]), "dense", "norm")
+                logits = own["embeddings.word_embeddings.weight"] @ layer(h, "second_dense", "second_norm")
+                losses.append(-scipy.special.log_softmax(logits + own["bias"])[labels[i]])
+    total, outputs = model.step_loss().share(batch, None, model.step_loss().totals(batch), Dropout())
+    assert max(lengths) > 2
+    assert float(total) - outputs["mlm"].numpy()[:, 0].sum() / len(losses) == pytest.approx(np.mean(losses), abs=1e-4)
+
+
+def test_the_anchor_is_the_outputs_relative_distance_from_the_start_on_unmasked_text(pretrainer, corpus):
+    model = pretrainer(sentence_task="none")
+    features, targets = batch = first_batch(model, corpus)
+    labels = masked_labels(features, targets)
+    text = {name: grid for name, grid in features.items() if name != "positions"}
+    text["token_ids"] = tf.where(labels >= 0, labels.astype("int32"), features["token_ids"])
+    anchored, start = AnchoredLoss(model, 7.0), model.encoder(text)["sequence_output"][text["padding_mask"]].numpy()
+    model.encoder.embeddings.token.table.assign(model.encoder.token_table() * 2)
+    now = model.encoder(text)["sequence_output"][text["padding_mask"]].numpy()
+    both = [float(loss.share(batch, None, loss.totals(batch), Dropout())[0]) for loss in (anchored, model.step_loss())]
+    assert both[0] - both[1] == pytest.approx(7 * np.mean(((now - start) ** 2).sum(1) / (start**2).sum(1)), rel=1e-3)
