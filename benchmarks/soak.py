@@ -69,7 +69,7 @@ class Soak:
             return "FAULT: malformed gRPC was not refused as such"
         if chance < 0.08:
             _, writer = await asyncio.open_connection("127.0.0.1", server.rest_port)
-            writer.write(f"POST {PATH}:predict HTTP/1.1\r\nHost: a\r\nContent-Length: 999\r\n\r\n{{".encode())
+            writer.write(f"POST {PATH}:predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999\r\n\r\n{{".encode())
             writer.close()
             return "left while sending"
         if chance < 0.11:

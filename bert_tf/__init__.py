@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from bert_tf.checkpoints.encoder import BertEncoder as BertEncoder
     from bert_tf.distillation import distill as distill
     from bert_tf.errors import InputError as InputError
+    from bert_tf.export.own_models import export_model as export_model
     from bert_tf.modeling.config import BertConfig as BertConfig
     from bert_tf.pretraining.preparation import learn_vocabulary as learn_vocabulary
     from bert_tf.pretraining.preparation import prepare as prepare
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from bert_tf.tasks.qa import QuestionAnswerer as QuestionAnswerer
     from bert_tf.tasks.regress import TextRegressor as TextRegressor
     from bert_tf.tasks.tag import TokenTagger as TokenTagger
+    from bert_tf.tokenization.layer import TokenizerLayer as TokenizerLayer
     from bert_tf.tokenization.tokenizer import Tokenizer as Tokenizer
     from bert_tf.training.recipe import Recipe as Recipe
 
@@ -75,7 +77,9 @@ _HOMES = {
     "TextRegressor": "tasks.regress",
     "TokenTagger": "tasks.tag",
     "Tokenizer": "tokenization.tokenizer",
+    "TokenizerLayer": "tokenization.layer",
     "distill": "distillation",
+    "export_model": "export.own_models",
     "learn_vocabulary": "pretraining.preparation",
     "load": "runtime.loading",
     "prepare": "pretraining.preparation",

@@ -12,7 +12,7 @@ from bert_tf.errors import InputError, log
 
 CARD = "README.md"
 DESCRIPTIONS = [
-    *("config.json", "bert_config.json", "bert_tf.json", "adapter_config.json"),
+    *("config.json", "bert_config.json", "bert_tf.json", "provenance.json", "adapter_config.json"),
     *(
         "vocab.txt",
         "vocab.json",

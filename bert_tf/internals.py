@@ -62,6 +62,10 @@ class WholeBatchModel(keras.Model):
         """Keras says no under any strategy."""
         return bool(tf.config.get_visible_devices("GPU")) and not self.run_eagerly and model_supports_jit(self)
 
+    def forget_backup(self) -> None:
+        """`BackupAndRestore` leaves its epoch in the model, where the next `fit` would start from it too."""
+        self._initial_epoch = None
+
     def track_loss(self, loss: tf.Tensor, weight: tf.Tensor) -> None:
         self._loss_tracker.update_state(loss, sample_weight=weight)
 

@@ -254,6 +254,14 @@ def replaced(folder: str | Path, last: str, stale: Sequence[str] = ()) -> Iterat
             _move_files(str(staged), str(target), names, last, stale)
 
 
+@contextlib.contextmanager
+def local_file(path: str) -> Iterator[Path]:
+    """Yield a file to write, which then replaces `path`. That may be a URL."""
+    folder, name = os.path.split(path)
+    with published(folder or ".", last=name) as local:
+        yield local / name
+
+
 def check_writable(folder: str | Path) -> None:
     """For a long run, which should not learn at its end that it cannot save."""
     with (

@@ -1,7 +1,7 @@
 """Writes a versioned SavedModel for stock TF Serving."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
@@ -17,7 +17,6 @@ from bert_tf.schema.formats import WARMUP_FILE
 from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE
 from bert_tf.tasks.model import TaskModel, input_specs, trace
-from bert_tf.tokenization.tokenizer import Tokenizer
 
 from .checks import AccuracyCheck, verify_export
 from .precision import LayerPrecision, int8_layers
@@ -47,11 +46,11 @@ def write_saved_model(
         arithmetic.append(LayerPrecision(member.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32))
         if precision == "int8" and data:
             arithmetic[-1].quantized = int8_layers(member, data.inputs)
-    _save(folder, entry_points, arithmetic, model.tokenizer)
+    save_signatures(folder, entry_points, arithmetic, model.tokenizer.splitter.resources)
     if fused:
         _fuse(folder)
-    (folder / WARMUP_FILE).parent.mkdir()
-    _write_warmup(folder / WARMUP_FILE, entry_points, short_requests(model))
+    write_warmup(folder, entry_points, short_requests(model))
+    model.provenance.write((folder / WARMUP_FILE).parent)
     verify_export(folder, entry_points, is_exact=data is None)
     if data:
         settings |= {
@@ -61,8 +60,8 @@ def write_saved_model(
     formats.SAVED_MODEL.write(folder, settings)
 
 
-def _save(
-    folder: Path, entry_points: dict[str, Signature], arithmetic: list[LayerPrecision], tokenizer: Tokenizer
+def save_signatures(
+    folder: Path, entry_points: dict[str, Signature], arithmetic: list[LayerPrecision], resources: Iterable[object]
 ) -> None:
     functions = {}
     for name, (function, samples) in entry_points.items():
@@ -72,7 +71,7 @@ def _save(
             functions[name] = trace(function, input_specs(samples[0]))
     # Only the variables are tracked. With the Keras model too, they and its optimizer's would be stored again.
     root = tf.Module()
-    root.resources = list(tokenizer.splitter.resources)
+    root.resources = list(resources)
     root.weights = list({each.ref(): each for function in functions.values() for each in function.variables}.values())
     tf.saved_model.save(root, str(folder), functions, tf.saved_model.SaveOptions(experimental_custom_gradients=False))
 
@@ -93,7 +92,8 @@ def _cpu_features(precision: str) -> list[str]:
     return list(INT8_FEATURES) if cpu_has(INT8_FEATURES) else ["avx2"]
 
 
-def _write_warmup(path: Path, entry_points: dict[str, Signature], short: list[Arrays]) -> None:
+def write_warmup(folder: Path, entry_points: dict[str, Signature], short: list[Arrays]) -> None:
+    (path := folder / WARMUP_FILE).parent.mkdir()
     requests = [(name, sample) for name, signature in entry_points.items() for sample in signature.samples]
     with tf.io.TFRecordWriter(str(path)) as writer:
         for name, request in [*requests, *((DEFAULT_SIGNATURE, request) for request in short)]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from bert_tf.runtime.examples import answer_examples, as_examples, example_signatures
 from bert_tf.schema import formats
 from bert_tf.schema.inputs import Arrays, as_request, strings
-from bert_tf.schema.limits import REPLY_VALUES, VALUE_BYTES, unequal_shapes, wrong_axes
+from bert_tf.schema.limits import REPLY_VALUES, VALUE_BYTES, shared_axes, unequal_shapes, wrong_axes
 from bert_tf.schema.task import IDS_SIGNATURE, TOKENIZE_SIGNATURE
 from bert_tf.settings import Settings
 from bert_tf.tasks.model import Answers, TaskModel
@@ -28,8 +28,7 @@ class Signature(NamedTuple):
 
 def signatures(model: TaskModel, with_examples: bool = False) -> dict[str, Signature]:
     task, plain = model.task, ["A first request."]
-    length = min(model.max_length, _LONGEST_SAMPLE)
-    awkward = ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", "A word. " * (length // 3 + 1)]
+    awkward = awkward_texts(model.max_length)
     found = {name: Signature(function, []) for name, function in model.signatures().items()}
     for x in (*task.samples(plain), *task.samples(awkward)):
         columns = task.columns(x)
@@ -44,7 +43,12 @@ def signatures(model: TaskModel, with_examples: bool = False) -> dict[str, Signa
         answer, samples = found[other]
         function = functools.partial(answer_examples, task, answer, list(samples[0]))
         found[name] = Signature(function, list(map(as_examples, samples)))
-    return {name: _checked(signature) for name, signature in found.items()}
+    return {name: checked(signature) for name, signature in found.items()}
+
+
+def awkward_texts(max_length: int) -> list[str | bytes]:
+    too_long = "A word. " * (min(max_length, _LONGEST_SAMPLE) // 3 + 1)
+    return ["", "Café naïve, 好 😀 [SEP]\x00!", b"not UTF-8: \xff\xfe", too_long]
 
 
 def short_requests(model: TaskModel) -> list[Arrays]:
@@ -60,10 +64,10 @@ def settings_signature(settings: Settings) -> Signature:
         shape = limited(tf.shape(text), REPLY_VALUES, [tf.size(text), len(stated) // VALUE_BYTES])
         return {"settings": tf.fill(shape, stated)}
 
-    return _checked(Signature(answer, [{"text": strings([""], "text")}]))
+    return checked(Signature(answer, [{"text": strings([""], "text")}]))
 
 
-def _checked(signature: Signature) -> Signature:
+def checked(signature: Signature) -> Signature:
     """TF Serving compares no request with its signature, and sets no limit, so the graph does both."""
     axes = {name: values.ndim for name, values in sorted(signature.samples[0].items())}
 
@@ -75,16 +79,16 @@ def _checked(signature: Signature) -> Signature:
 
 
 def _shaped(inputs: dict[str, tf.Tensor], axes: dict[str, int]) -> dict[str, tf.Tensor]:
-    """Each input has its axes, and on them the sizes of the input before. A lone value is one row."""
+    """Each input has its axes, and the rows of the input before. A lone value is one row."""
     shaped: dict[str, tf.Tensor] = {}
     for name, rank in axes.items():
         # The trace takes the signature's word for the rank, and would fold the check away.
         values = tf.raw_ops.PlaceholderWithDefault(input=inputs[name], shape=None)
         shape, found = tf.shape(values), tf.rank(values)
         with _asserted(found <= 1 if rank == 1 else found == rank, wrong_axes(name, rank), shape):
-            values = tf.reshape(values, [-1] if rank == 1 else [shape[0], shape[1]])
+            values = tf.reshape(values, [-1] if rank == 1 else [shape[axis] for axis in range(rank)])
         for other in shaped:
-            shared = min(rank, axes[other])
+            shared = shared_axes(name, other)
             agree = tf.reduce_all(tf.shape(values)[:shared] == tf.shape(shaped[other])[:shared])
             with _asserted(agree, unequal_shapes(other, name), tf.shape(shaped[other]), shape):
                 values = tf.identity(values)

@@ -48,6 +48,7 @@ def write_tflite(model: TaskModel, folder: Path, precision: str, data: AccuracyC
     entry_points = signatures(model)
     _convert(model, entry_points[IDS_SIGNATURE].samples[0], precision, folder)
     write_vocabulary(folder, model.tokenizer.vocabulary, model.tokenizer.config, max_length=model.max_length)
+    model.provenance.write(folder)
     formats.TFLITE.write(folder, settings)
     export = LiteModel(folder)
     compare_with_keras(export.run, entry_points, is_exact=data is None)

@@ -73,6 +73,7 @@ class Ticket:
 
     entrypoint: str  # REST or GRPC.
     api: str
+    model_name: str
     held_bytes: int = 0
     job: Job | None = None
     is_over: bool = False  # It has been answered, or its caller has left.
@@ -98,15 +99,15 @@ class Core:
         self._batched: weakref.WeakKeyDictionary[Servable, Queue] = weakref.WeakKeyDictionary()
         self._requests, self._replies = Budget("requests", MAX_HELD_BYTES), Budget("replies", MAX_HELD_REPLY_BYTES)
         self._in_flight = 0
-        self._is_draining = False
+        self.is_draining = False
 
     @contextlib.contextmanager
     def request(self, entrypoint: str, api: str, model_name: str) -> Iterator[Ticket]:
         """Any failure inside comes out as a `RequestError`."""
-        ticket, code, start = Ticket(entrypoint, api), Code.CANCELLED, time.perf_counter()
+        ticket, code, start = Ticket(entrypoint, api, model_name), Code.CANCELLED, time.perf_counter()
         self._in_flight += 1
         try:
-            if self._is_draining:
+            if self.is_draining:
                 raise RequestError("The server is shutting down", Code.UNAVAILABLE)
             yield ticket
             code = Code.OK
@@ -121,7 +122,8 @@ class Core:
         finally:
             self._in_flight -= 1
             self._release(ticket)
-            name = model_name if model_name in self.models.names else ""  # Else callers could add series without end.
+            # Else callers could add series without end.
+            name = ticket.model_name if ticket.model_name in self.models.names else ""
             self.metrics.request_count.labels(name, code.name).inc()
             if code is Code.OK:
                 self.metrics.request_latency.labels(name, api, entrypoint).observe(_micros_since(start))
@@ -188,7 +190,7 @@ class Core:
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait for the others."""
-        self._is_draining, deadline = True, time.monotonic() + seconds
+        self.is_draining, deadline = True, time.monotonic() + seconds
         while self._in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
 

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 from tensorflow.core.protobuf import meta_graph_pb2
 
-from bert_tf.schema import task_row
+from bert_tf.schema import OWN_MODEL, task_row
 from bert_tf.schema.inputs import LIST_LENGTHS, Arrays, objects
 from bert_tf.schema.limits import (
     CHOICES,
@@ -22,6 +22,7 @@ from bert_tf.schema.limits import (
     TOKENS,
     VALUE_BYTES,
     Limit,
+    shared_axes,
     unequal_shapes,
     wrong_axes,
 )
@@ -135,7 +136,8 @@ class Rates:
 
     @classmethod
     def of(cls, name: str, signature: meta_graph_pb2.SignatureDef, settings: Settings, repeats_context: bool) -> Self:
-        task = Task if name in (TOKENIZE_SIGNATURE, SETTINGS_SIGNATURE) else task_row(settings["task"]).schema
+        has_task = name not in (TOKENIZE_SIGNATURE, SETTINGS_SIGNATURE) and settings["task"] != OWN_MODEL
+        task = task_row(settings["task"]).schema if has_task else Task
         shapes = [[axis.size for axis in output.tensor_shape.dim[1:]] for output in signature.outputs.values()]
         follows_tokens = name in (TOKENIZE_SIGNATURE, *task.per_token_signatures)
         return cls(
@@ -156,7 +158,7 @@ class Rates:
             if (values := np.atleast_1d(inputs[name])).ndim != axes:
                 raise RequestError(f"{wrong_axes(name, axes)} {list(inputs[name].shape)}")
             for other, theirs in shaped.items():
-                if values.shape[: theirs.ndim] != theirs.shape[:axes]:
+                if values.shape[: (shared := shared_axes(name, other))] != theirs.shape[:shared]:
                     raise RequestError(f"{unequal_shapes(other, name)} {list(theirs.shape)} and {list(values.shape)}")
             shaped[name] = values
         return shaped

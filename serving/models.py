@@ -130,6 +130,10 @@ class Models:
     def names(self) -> list[str]:
         return list(self._models)
 
+    def latest(self) -> list[Servable]:
+        """Of each model that has a version loaded."""
+        return [loaded[max(loaded)] for model in self._models.values() if (loaded := model.loaded)]
+
     def find(self, spec: model_pb2.ModelSpec) -> Servable:
         model = self._model(spec)
         loaded = model.loaded if model else {}

@@ -1,9 +1,10 @@
-"""TF Serving's REST interface."""
+"""The REST port: TF Serving's interface, and the way to the other routes."""
 
 import asyncio
+import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,12 +13,15 @@ import tensorflow as tf
 from aiohttp import web
 from tensorflow_serving.apis import classification_pb2, input_pb2, model_pb2, regression_pb2
 
+from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.task import DEFAULT_SIGNATURE
 
 from . import calls
 from .core import Core, Ticket
+from .embedding_apis import ROUTES, Route, chosen_model
 from .limits import MAX_AXES, MAX_REQUEST_BYTES, MAX_ROWS, REQUEST_VALUES, STALL_SECONDS, check
 from .models import Models
+from .pages import PLAYGROUND, SiteCheck, playground
 from .protocol import HTTP_CODES, Code, Json, RequestError
 from .servable import Servable
 from .tensors import as_json, format_outputs, json_to_array, read_inputs, to_json
@@ -26,6 +30,7 @@ _PATH = re.compile(
     r"(?i:/v1/models(?:/(?P<name>[^/:?]+)(?:/versions/(?P<version>[0-9]{1,18})|/labels/(?P<label>[^/:?]+))?)?)"
     r"(?P<call>(?i:/metadata)|:predict|:classify|:regress)?"
 )
+_OF_ONE_MODEL = re.compile(r"(?s)(?:/models/([^/]+))?(.*)")
 _CORS_HEADERS = {
     "Access-Control-Allow-Origin": "*",
     "Access-Control-Allow-Methods": "POST, GET",
@@ -36,15 +41,13 @@ _CORS_HEADERS = {
 class RestApi:
     def __init__(self, core: Core, metrics_path: str | None) -> None:
         self._core, self._metrics_path = core, metrics_path
+        self._check_site = SiteCheck(core.settings)
         self._headers = _CORS_HEADERS if core.settings.rest_api_enable_cors_support else {}
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.raw_path == self._metrics_path:
-            return web.Response(body=self._core.metrics.text(), content_type="text/plain")
-        if not request.raw_path.lower().startswith("/v1/"):
-            raise web.HTTPNotFound
         try:
-            body = await self._reply(request)
+            self._check_site(request)
+            body = await self._dispatch(request)
         except RequestError as error:
             return web.json_response(
                 {"error": str(error)}, status=HTTP_CODES.get(error.code, 500), headers=self._headers
@@ -54,6 +57,55 @@ class RestApi:
         if isinstance(body, web.StreamResponse):
             return body
         return web.Response(body=body, content_type="application/json", headers=self._headers)
+
+    async def _dispatch(self, request: web.BaseRequest) -> bytes | Json | web.StreamResponse:
+        if request.raw_path == self._metrics_path:
+            return web.Response(body=self._core.metrics.text(), content_type="text/plain")
+        name, path = _OF_ONE_MODEL.fullmatch(request.path).groups()  # type: ignore[union-attr]
+        is_read = request.method in ("GET", "HEAD")
+        if request.method == "POST" and path in ROUTES:
+            return await self._other_api(request, ROUTES[path], name)
+        if is_read and path == "/health":
+            is_ready = len(self._core.models.latest()) == len(self._core.models.names) and not self._core.is_draining
+            problem = {"error": "unhealthy", "error_type": "Unhealthy"}
+            return b"" if is_ready else web.json_response(problem, status=503, headers=self._headers)
+        if is_read and request.path.startswith(PLAYGROUND):
+            return playground(request.path, self._core.models)
+        if request.raw_path.lower().startswith("/v1/") or (request.method == "OPTIONS" and path in ROUTES):
+            return await self._reply(request)
+        raise web.HTTPNotFound
+
+    async def _other_api(self, request: web.BaseRequest, route: Route, name: str | None) -> bytes | web.Response:
+        core = self._core
+        try:
+            with core.request("REST", route.name, "") as ticket:
+                async with self._in_time(ticket):
+                    body = await self._read(request, ticket)
+                    fields = await core.convert(len(body), _parse, body, True)
+                    servable = chosen_model(core.models, route, name, fields)
+                    ticket.model_name, sizes = servable.name, list[int]()
+
+                    async def run(signature: str, inputs: Arrays) -> Arrays:
+                        outputs = await core.answer(ticket, servable, calls.Call(signature, inputs, dict))
+                        sizes.extend(values.nbytes for values in outputs.values())
+                        return outputs
+
+                    write = await route.answer(servable, fields, run)
+                    return await core.convert(sum(sizes), write)
+        except RequestError as error:
+            status, reply = route.error(error)
+            return web.json_response(reply, status=status, headers=self._headers)
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self, ticket: Ticket) -> AsyncIterator[None]:
+        limit = self._core.settings.rest_api_timeout_in_ms
+        try:
+            async with asyncio.timeout(limit / 1000 or None):
+                yield
+        except TimeoutError:
+            if ticket.job and not ticket.job.started:
+                raise RequestError(f"Timed out after {limit} ms in the queue", Code.RESOURCE_EXHAUSTED) from None
+            raise RequestError(f"Timed out after {limit} ms", Code.DEADLINE_EXCEEDED) from None
 
     async def _reply(self, request: web.BaseRequest) -> bytes | Json | web.StreamResponse:
         if request.method == "OPTIONS":
@@ -67,17 +119,11 @@ class RestApi:
             metadata = as_json(self._core.models.find(spec).metadata())
             del metadata["metadata"]["signature_def"]["@type"]
             return metadata
-        limit = self._core.settings.rest_api_timeout_in_ms
         with self._core.request("REST", verb, spec.name) as ticket:
-            try:
-                async with asyncio.timeout(limit / 1000 or None):
-                    body = await self._read(request, ticket)
-                    servable, call = await self._core.convert(len(body), plan_call, self._core.models, spec, verb, body)
-                    reply = await self._core.answer(ticket, servable, call)
-            except TimeoutError:
-                if ticket.job and not ticket.job.started:
-                    raise RequestError(f"Timed out after {limit} ms in the queue", Code.RESOURCE_EXHAUSTED) from None
-                raise RequestError(f"Timed out after {limit} ms", Code.DEADLINE_EXCEEDED) from None
+            async with self._in_time(ticket):
+                body = await self._read(request, ticket)
+                servable, call = await self._core.convert(len(body), plan_call, self._core.models, spec, verb, body)
+                reply = await self._core.answer(ticket, servable, call)
             return reply if isinstance(reply, bytes) else await self._stream(request, reply)
 
     async def _stream(self, request: web.BaseRequest, pieces: Iterator[bytes]) -> web.StreamResponse:
@@ -136,9 +182,7 @@ def _route(request: web.BaseRequest) -> tuple[str, model_pb2.ModelSpec]:
 
 def plan_call(models: Models, spec: model_pb2.ModelSpec, verb: str, body: bytes) -> tuple[Servable, calls.Call]:
     """The call responds with JSON."""
-    if len(body) > REQUEST_VALUES.most and not models.is_foreign(spec):
-        check(REQUEST_VALUES, _value_count(body))
-    request = _parse(body)
+    request = _parse(body, is_limited=not models.is_foreign(spec))
     servable, name = models.find(spec), request.get("signature_name", "")
     if not isinstance(name, str) or not name.isprintable():
         raise RequestError("'signature_name' must be a printable string")
@@ -162,7 +206,9 @@ def _value_count(body: bytes) -> int:
     return sum(int(np.count_nonzero(outside == mark)) for mark in b",:[{")
 
 
-def _parse(body: bytes) -> Json:
+def _parse(body: bytes, is_limited: bool) -> Json:
+    if is_limited and len(body) > REQUEST_VALUES.most:
+        check(REQUEST_VALUES, _value_count(body))
     try:
         # Like TF Serving, this reads NaN and ignores what follows the closing brace.
         request, _ = json.JSONDecoder().raw_decode(body.decode(errors="surrogateescape").lstrip())

@@ -14,7 +14,7 @@ from bert_tf.hardware import CPUS, check_cpu
 from bert_tf.runtime.examples import answer_examples, as_examples, example_signatures
 from bert_tf.runtime.lite import LiteModel, is_lite_folder
 from bert_tf.runtime.saved_model import CALLERS_THREAD, GraphModel
-from bert_tf.schema import formats
+from bert_tf.schema import OWN_MODEL, formats
 from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE
 from bert_tf.tokenization.size_checks import size_check_nodes
@@ -35,7 +35,8 @@ class Servable:
         is_lite = is_lite_folder(folder)
         # The stamp promises that rows are independent, and that a width output tells how much of a row is real.
         stored = formats.TFLITE if is_lite else formats.SAVED_MODEL
-        self.is_stamped = bool(stamp := stored.read(folder))
+        self.stamp = stamp = stored.read(folder)
+        self.is_stamped = bool(stamp)
         check_cpu(folder, stamp)
         self.batching, threads = self._batching(), settings.tensorflow_intra_op_parallelism
         between_ops = settings.tensorflow_inter_op_parallelism or (CALLERS_THREAD if self.is_stamped else 0)
@@ -88,7 +89,7 @@ class Servable:
     def as_if_alone(self, signature: str, outputs: Arrays) -> Arrays:
         """Cut off the padding that a request's outputs owe to its batch-mates."""
         widths = [outputs[name] for name in _WIDTH_OUTPUTS if name in outputs]
-        if not (self.is_stamped and widths):
+        if not (self.is_stamped and widths) or (self.stamp["task"] == OWN_MODEL and signature == DEFAULT_SIGNATURE):
             return outputs
         width, described = widths[0].max(initial=1), self._offered[signature].outputs
         return {
@@ -108,7 +109,8 @@ class Servable:
 
     def _batching(self) -> Batching | None:
         if not self.settings.enable_batching:
-            return AUTOMATIC if self.settings.enable_batching is None and self.is_stamped else None
+            can_merge = self.is_stamped and not self.stamp.get("has_padded_outputs")
+            return AUTOMATIC if self.settings.enable_batching is None and can_merge else None
         if not self.settings.enable_per_model_batching_parameters:
             return read_batching(self.settings.batching_parameters_file)
         return read_batching(file) if (file := self.folder / "batching_params.pbtxt").is_file() else None

@@ -14,9 +14,11 @@ from .core import Core
 from .grpc_api import grpc_server
 from .limits import STALL_SECONDS
 from .models import Models
+from .pages import PLAYGROUND
 from .rest_api import RestApi
 from .settings import ServerSettings
 
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}
 _DRAIN_SECONDS = 30
 _REPLY_SECONDS = 5  # For the last replies to reach their callers.
 
@@ -74,6 +76,8 @@ async def _listen(core: Core, metrics_path: str | None) -> None:
         path = f"/v1/models/{names[0] if len(names) == 1 else 'NAME'}"
         rest_address = f"REST at http://{address}:{rest_port}{path}" if rest_port else "no --rest_api_port"
         log.info("Serving %s: gRPC at %s:%d, %s", listing(names), address, port, rest_address)
+        if rest_port:
+            log.info("Try it at http://%s:%d%s", _EVERY_ADDRESS.get(host, address), rest_port, PLAYGROUND)
         await stop.wait()
         for site in list(rest.sites):
             await site.stop()

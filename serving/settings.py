@@ -1,4 +1,4 @@
-"""The server's settings. Apart from `host`, each has the name and the meaning of a flag of TF Serving."""
+"""The server's settings. All but `host` and `allowed_hosts` have the name and the meaning of a flag of TF Serving."""
 
 import dataclasses
 
@@ -12,6 +12,7 @@ class ServerSettings:
     model_name: str = setting("default", "The name that clients ask for.")
     model_config_file: str = setting("", "A text ModelServerConfig, in place of the two flags above.")
     host: str = setting("127.0.0.1", "The address to listen on.")
+    allowed_hosts: str = setting("", "On loopback, further names that requests may be addressed to, between commas.")
     port: int = setting(8500, "The gRPC port.", 65535)
     rest_api_port: int = setting(0, "The REST port; 0 turns REST off.", 65535)
     rest_api_timeout_in_ms: int = setting(30_000, "How long a REST request may take; 0 sets no limit.")

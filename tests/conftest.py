@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import os
+import shutil
 from unittest import mock
 
 import hypothesis
@@ -74,6 +75,17 @@ def _without_repeated_work():
 
     with mock.patch.object(hub, "_download", once), mock.patch.object(checks, "GraphModel", checked):
         yield
+
+
+@pytest.fixture(scope="module")
+def page():
+    """A tab of a phone's width, in the system's Chromium. Playwright turns its background networking off."""
+    if not (program := shutil.which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program) as browser:
+        yield browser.new_page(viewport={"width": 360, "height": 700})
 
 
 @pytest.fixture(scope="session")

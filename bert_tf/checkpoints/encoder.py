@@ -16,6 +16,7 @@ from bert_tf import storage
 from bert_tf.checkpoints.architectures import ENCODER_STACK, POOLER, architecture
 from bert_tf.checkpoints.families import BLOCK_LAYERS, FAMILIES, family_of
 from bert_tf.checkpoints.folder import Checkpoint
+from bert_tf.checkpoints.provenance import Provenance
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG, ADAPTER_PREFIX, ADAPTER_WEIGHTS, base_fingerprint, open_tensors
 from bert_tf.errors import InputError, listing, log
 from bert_tf.hub import locate
@@ -25,6 +26,7 @@ from bert_tf.modeling.heads import Weights, layer_weights
 from bert_tf.modeling.layers import LORA_SCALE
 from bert_tf.schema import formats
 from bert_tf.settings import Settings, write_json
+from bert_tf.tokenization.layer import TokenizerLayer  # noqa: F401  Registers it, for `keras.models.load_model`.
 from bert_tf.tokenization.tokenizer import Tokenizer
 from bert_tf.tokenization.vocabulary import write_vocabulary
 
@@ -50,6 +52,7 @@ class BertEncoder(Encoder):
     """
 
     origin: str | None = None  # The Hub name or the folder that the weights came from.
+    provenance = Provenance()
 
     def __init__(
         self,
@@ -100,20 +103,26 @@ class BertEncoder(Encoder):
                 f"{checkpoint.name} has tensors that its config has no place for: {listing(sorted(unused), 4)}"
             )
         restore(checkpoint, weights)
+        encoder.provenance = Provenance.of(checkpoint)
         encoder.origin = (
             str(checkpoint.folder.resolve()) if Path(checkpoint.name).expanduser().is_dir() else checkpoint.name
         )
         return encoder
 
     def get_config(self) -> Settings:
-        own = {"config": self.config.stated(), "pooler": self.pooler is not None}
+        own = {
+            "config": self.config.stated(),
+            "pooler": self.pooler is not None,
+            "provenance": self.provenance.as_json(),
+        }
         return {**super().get_config(), **own, "lora_rank": self.lora_rank}
 
     @classmethod
     def from_config(cls, config: Settings) -> Self:
         config = {**config, "config": BertConfig(**config["config"])}
-        rank = config.pop("lora_rank", 0)
+        rank, provenance = config.pop("lora_rank", 0), Provenance.from_json(config.pop("provenance", {}))
         encoder = cls(**config)
+        encoder.provenance = provenance
         encoder.add_adapters(rank)
         return encoder
 
@@ -192,6 +201,7 @@ def write_folder(
     tokenizer: Tokenizer,
     descriptions: Settings,
     settings: Settings,
+    provenance: Provenance,
 ) -> None:
     """Write a new model folder, or replace the model's files in an existing one and keep the rest.
 
@@ -209,6 +219,7 @@ def write_folder(
         )
         (formats.ADAPTER if is_adapter else formats.MODEL_FOLDER).write(staged, settings)
         _check_place(folder, staged, is_adapter)
+        provenance.write_with_card(staged, folder, settings)
         _write_tensors(staged / (ADAPTER_WEIGHTS if is_adapter else _WEIGHTS_FILE), tensors)
 
 

@@ -180,7 +180,7 @@ class Checkpoint:
     @property
     def names_squad_2(self) -> bool:
         """Whether the model's card says that it learnt from SQuAD 2.0, where some questions have no answer."""
-        if not (card := self.folder / CARD).is_file():
+        if self.settings or not (card := self.folder / CARD).is_file():  # Our own card names the base model.
             return False
         try:
             listed = str((huggingface_hub.metadata_load(card) or {}).get("datasets"))

@@ -32,7 +32,7 @@ from bert_tf.cli.seeds import best_of_seeds
 from bert_tf.errors import InputError, counted, listing, log
 from bert_tf.readers.layouts import DataFile
 from bert_tf.runtime.loading import find_trainable
-from bert_tf.schema import GLUE, check_teacher, task_row
+from bert_tf.schema import GLUE, check_teacher, check_unlabelled, task_row
 from bert_tf.schema.inputs import Columns, row_count
 from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.metrics import Scores
@@ -73,6 +73,9 @@ def finetune(values: flags.FlagValues) -> None:
         raise InputError("one of --train and --dev has pairs of texts, and the other has single texts")
     metrics = task.metrics_for((dev_data or [train_data])[0].columns)
     check_metric(recipe.keep_best, metrics, bool(dev))
+    if values.unlabelled:
+        check_unlabelled(task)
+    unlabelled = _unlabelled(values, task.for_data(train_data.columns))
 
     def train_with(seed: int, checkpoints: str) -> "tuple[TaskModel, Settings]":
         _set_seed(seeded := dataclasses.replace(recipe, seed=seed))
@@ -83,7 +86,7 @@ def finetune(values: flags.FlagValues) -> None:
             arguments = _fit_arguments(seeded, checkpoints, scores)
             if not name:  # `fit` chooses what no flag states.
                 arguments |= _recipe_flags(values) | {"recipe": None, "seed": seed, "keep_best": None}
-            history = model.fit(train.texts, train.labels, **arguments)
+            history = model.fit(train.texts, train.labels, unlabelled=unlabelled, **arguments)
         further = [model.predictor.report_on(data).metrics for data in dev_data[1:]]
         summary = {"train_loss": history.history["loss"][-1], **_steps(model)}
         summary |= {"best_epoch": scores.epoch} if recipe.keep_best else {}
@@ -94,7 +97,9 @@ def finetune(values: flags.FlagValues) -> None:
         if (values.seeds or 1) == 1:
             model, summary = train_with(first, checkpoints)
         else:
-            digest = hashlib.sha256(repr([file.examples for file in (train, *dev)]).encode()).hexdigest()
+            digest = hashlib.sha256(
+                repr([*(file.examples for file in (train, *dev)), *(unlabelled or [])]).encode()
+            ).hexdigest()
             stated = {key: value for key, value in recipe.deciding().items() if name or key in _recipe_flags(values)}
             run = task.settings() | dict.fromkeys(recipe.deciding()) | stated
             run |= {
@@ -118,12 +123,7 @@ def distill(values: flags.FlagValues) -> None:
     check_metric(recipe.keep_best, task.metrics, bool(values.dev))
     x, y = read_maybe_labelled(one_source(values.train, TRAIN, values, task), task)
     dev = read_labelled(one_source(values.dev, DEV, values, task), type(task)).checked_by(task) if values.dev else None
-    unlabelled = None
-    if values.unlabelled:
-        source = one_source(values.unlabelled, ("*",), values, task)
-        if source.suffix == ".txt":  # The column flags are for the other files.
-            source = dataclasses.replace(source, text_column=None, text_pair_column=None, header=None)
-        unlabelled = read_unlabelled(dataclasses.replace(source, label_column=None), type(task))
+    unlabelled = _unlabelled(values, task)
 
     with claimed(values) as strategy:
         from bert_tf import distillation
@@ -152,6 +152,15 @@ def distill(values: flags.FlagValues) -> None:
     for key in both["student"]:
         print(f"{key:22}" + "".join(f"{round(figures[key], 4):12,}" for figures in both.values()), file=sys.stderr)
     print(json.dumps({**scores.scores, **_steps(student), **both}))
+
+
+def _unlabelled(values: flags.FlagValues, task: Task) -> list[object] | None:
+    if not values.unlabelled:
+        return None
+    source = one_source(values.unlabelled, ("*",), values, task)
+    if source.suffix == ".txt":  # The column flags are for the other files.
+        source = dataclasses.replace(source, text_column=None, text_pair_column=None, header=None)
+    return read_unlabelled(dataclasses.replace(source, label_column=None), type(task))
 
 
 def _has_pairs(data: LabelledData) -> bool:

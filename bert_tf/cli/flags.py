@@ -244,6 +244,7 @@ FLAGS = {
         _recipe_flag("lora_rank", "Train LoRA adapters of this rank, such as 8.", flags.DEFINE_integer),
         Flag("fit_head", "First fit a new head on the frozen encoder. (default: without a recipe)", flags.DEFINE_bool),
         Flag("calibrate", "Make each score the chance of being right. (default: without a recipe)", flags.DEFINE_bool),
+        Flag("unlabelled", "classify: a file of texts without labels, used as far as they help.", _once),
         Flag("seeds", "Train with this many seeds, from --seed on, and keep the best on --dev.", flags.DEFINE_integer),
         _ADDED_TOKENS,
         Flag("adapter_out", "With --lora_rank, a second folder to write, for the adapter alone."),
@@ -292,7 +293,18 @@ FLAGS = {
     ],
     "predict": [
         _TRAINED_MODEL,
-        Flag("data", f"{_FORMATS}; or a .txt file with a text on each line.", _once, required=True),
+        Flag("data", f"{_FORMATS}; or a .txt file with a text on each line. (default: stdin)", _once),
+        Flag(
+            "text",
+            "A text or a question to answer, instead of --data. It may be given again.",
+            flags.DEFINE_multi_string,
+        ),
+        Flag("text_pair", "Its second text, its context, or one of its choices.", flags.DEFINE_multi_string),
+        Flag(
+            "out",
+            "Write the input's columns and the answers to this CSV, TSV, xlsx, Parquet or JSON Lines file.",
+            _once,
+        ),
         _TASK,
         Flag("submission", "With a GLUE task, write this TSV file for the leaderboard instead."),
         *_SETTING_FLAGS,

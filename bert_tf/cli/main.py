@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.metadata
 import logging
 import os
 import re
@@ -26,7 +26,7 @@ COMMANDS = {
     "finetune": ("finetune", "Fine-tune a pretrained model on a labelled file."),
     "distill": ("finetune", "Train a small model to follow a fine-tuned one, and compare the two."),
     "evaluate": ("evaluate", "Score a model on a labelled file, as one JSON line."),
-    "predict": ("evaluate", "Print a JSON line of predictions for each row of a file."),
+    "predict": ("predict", "Answer each row of a file, or a text: as JSON lines, or in a table."),
     "export": ("deploy", "Write a SavedModel that takes raw text, or a TFLite folder."),
     "serve": ("deploy", "Serve SavedModels and TFLite exports over TF Serving's gRPC and REST interfaces."),
 }
@@ -40,8 +40,11 @@ _UNUSED_BY_COMMANDS = ("matplotlib", "pandas", "scipy", "sklearn")
 def main() -> None:
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in _HELP:
-        print("Usage: bert-tf COMMAND [--help]\n")
+        print("Usage: bert-tf COMMAND [--help], or bert-tf --version\n")
         print("\n".join(f"  {key:10}{summary}" for key, (_, summary) in COMMANDS.items()))
+        return
+    if name == "--version":
+        print(f"bert-tf {importlib.metadata.version('bert-tf')}")
         return
     start_log()
     try:

@@ -10,6 +10,7 @@ from absl import flags
 
 from bert_tf import storage
 from bert_tf.cli.main import start_tensorflow
+from bert_tf.cli.plots import draw_curves
 from bert_tf.errors import InputError, listing
 from bert_tf.schema import formats
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
     from bert_tf.training.trainer import Trainer
 
-CHECKPOINTS, LOGS = "checkpoints", "logs"
+CHECKPOINTS, LOGS, CURVES = "checkpoints", "logs", "curves.png"
 _OURS = re.compile(r"step-\d{8,}|seed-\d+|corpus-[0-9a-f]{16}|\.partial-.*|\.DS_Store")
 
 
@@ -67,6 +68,7 @@ def save_run(model: "Trainer", out: str, adapter_out: str | None = None) -> None
             model.save_pretrained(out)
             undo.pop_all()
         _clear_checkpoints(out)
+        draw_curves(model.provenance.runs[-1]["curves"], storage.join(out, CURVES))
 
 
 def _clear_checkpoints(out: str) -> None:

@@ -15,7 +15,7 @@ from bert_tf.runtime.predictor import row_progress
 from bert_tf.schema import check_teacher
 from bert_tf.schema.inputs import Columns, Inputs, Labels, row_count
 from bert_tf.settings import given
-from bert_tf.tasks.model import TaskModel
+from bert_tf.tasks.model import TaskModel, fresh_copy
 
 StudentSource = TaskModel | str | Path | int | Sequence[int]
 
@@ -103,6 +103,8 @@ def _of_blocks(teacher: TaskModel, numbers: Sequence[int]) -> TaskModel:
     encoder = BertEncoder(config, pooler=source.pooler is not None, randomize=False)
     encoder.origin = f"blocks {list(numbers)} of {source.origin}"
     student = teacher.like(encoder)
+    if teacher.head.own:
+        student.use_head(fresh_copy(teacher.head.own))
     stored = (teacher.merged_copy() if source.lora_rank else teacher).named_weights()
     for name, weight in student.named_weights().items():
         name = re.sub(r"(?<=layer\.)\d+", lambda found: str(blocks[int(found[0])]), name)

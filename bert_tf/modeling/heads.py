@@ -5,14 +5,17 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from bert_tf.errors import InputError
+from bert_tf.internals import forget, unlocked
 from bert_tf.modeling.config import MASKED_TOKEN_HEAD, BertConfig
 from bert_tf.modeling.encoder import Encoder
-from bert_tf.modeling.layers import Dense, Dropout, LayerNorm
+from bert_tf.modeling.layers import Dense, Dropout, LayerNorm, set_policy
 
 Weights = dict[str, keras.Variable]  # By their names in a model folder.
 Grids = dict[str, tf.Tensor]
 
 _SUFFIXES = {"kernel": "weight", "table": "weight", "gamma": "weight", "bias": "bias", "beta": "bias"}
+_SQUASHES = (keras.activations.softmax, keras.activations.sigmoid)
 
 
 def layer_weights(name: str, layer: keras.Layer | None) -> Weights:
@@ -25,6 +28,7 @@ class Head(keras.Layer):
     """`call` takes the encoder's outputs and the features that it was given, and returns float32 logits."""
 
     layer_choice = "last"  # The encoder's `layers`.
+    own: keras.Layer | None = None  # The caller's, in place of the dense layer.
 
     def __init__(self) -> None:
         super().__init__(dtype="float32")
@@ -56,21 +60,50 @@ class DenseHead(Head):
         self.rate = config.hidden_dropout_prob if config.classifier_dropout is None else config.classifier_dropout
         self.dense = Dense(config.hidden_size, outputs, config, dtype="float32", name=self.stored_name)
 
+    def take_layer(self, layer: keras.Layer) -> None:
+        """The caller's layer gives the logits. The dense layer then passes them on, and only calibration changes it."""
+        inputs, outputs = self.config.hidden_size, self.dense.bias.shape[0]
+        set_policy(layer, "float32")
+        if (shape := tuple(layer(tf.zeros([2, inputs])).shape)) != (2, outputs):
+            raise InputError(
+                f"the head must map [rows, {inputs}] to [rows, {outputs}] logits, not to {list(shape[1:])}"
+            )
+        last = layer.layers[-1] if isinstance(layer, keras.Model) and layer.layers else layer
+        if getattr(last, "activation", None) in _SQUASHES or isinstance(last, keras.layers.Softmax):
+            raise InputError("the head must give logits; take the softmax or the sigmoid out of its last layer")
+        forget(self, [self.dense, *filter(None, [self.own])])
+        with unlocked(self):
+            self.own, self.dense = layer, Dense(outputs, outputs, self.config, dtype="float32", name=self.stored_name)
+        self.dense.kernel.assign(tf.eye(outputs))
+        self.dense.trainable = False
+
     def call(self, encoded: Grids, features: Grids, *, dropout: Dropout) -> tf.Tensor:
-        hidden = dropout(self.inputs(encoded, features), self.rate)
+        hidden = self.through_own(dropout(self.states(encoded, features), self.rate), dropout.in_training)
         return tf.cast(self.dense(hidden) if hidden.shape.rank == 2 else self.dense.on_grid(hidden), tf.float32)
+
+    def states(self, encoded: Grids, features: Grids) -> tf.Tensor:
+        """What it reads of the encoder's outputs."""
+        hidden = encoded["sequence_output"]
+        return self._prepare(tf.gather_nd(hidden, tf.where(features["wanted"])) if "wanted" in features else hidden)
 
     def inputs(self, encoded: Grids, features: Grids) -> tf.Tensor:
         """Those of the dense layer."""
-        hidden = encoded["sequence_output"]
-        return self._prepare(tf.gather_nd(hidden, tf.where(features["wanted"])) if "wanted" in features else hidden)
+        return self.through_own(self.states(encoded, features), training=False)
+
+    def through_own(self, hidden: tf.Tensor, training: bool) -> tf.Tensor:
+        if self.own is None:
+            return hidden
+        logits = self.own(tf.reshape(hidden, [-1, self.config.hidden_size]), training=training)
+        shape = [tf.shape(hidden)[axis] for axis in range(hidden.shape.rank - 1)]
+        return tf.reshape(logits, [*shape, self.dense.bias.shape[0]])
 
     def is_untrained(self) -> bool:
         """Only such a head has a bias of exactly 0."""
         return not self.dense.bias.numpy().any()
 
     def named_weights(self) -> Weights:
-        return layer_weights(self.stored_name, self.dense)
+        own = {f"own_head.{index}": weight for index, weight in enumerate(self.own.weights if self.own else ())}
+        return layer_weights(self.stored_name, self.dense) | own
 
 
 class PooledHead(DenseHead):
@@ -83,7 +116,7 @@ class PooledHead(DenseHead):
     def positions(self, features: Grids) -> tf.Tensor | None:
         return None if self.pooling == "mean" else self._summary_columns(features)
 
-    def inputs(self, encoded: Grids, features: Grids) -> tf.Tensor:
+    def states(self, encoded: Grids, features: Grids) -> tf.Tensor:
         if self.pooling == "cls":
             return encoded["pooled_output"]
         return tf.nn.l2_normalize(tf.reduce_sum(tf.cast(encoded["sequence_output"], tf.float32), axis=1), axis=1)

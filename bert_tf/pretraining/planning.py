@@ -86,6 +86,8 @@ def settled(recipe: PretrainingRecipe, profile: CorpusProfile, start: Start, ear
     if not profile.has_paragraphs:
         choices["sentence_task"] = "none"
     choices = {name: value for name, value in (choices | earlier).items() if name in recipe.chosen}
+    if choices.get("sentence_task", "") is None:  # The family's own, which the model has already.
+        del choices["sentence_task"]
     if "batch_size" in choices:
         choices["batch_size"] = max(choices["batch_size"], recipe.accumulation_steps or 1)
     if "max_length" in choices and "max_length" not in earlier:

@@ -72,8 +72,8 @@ class Pretrainer(Trainer):
     """
 
     outcome: Outcome | None = None  # Of the last `fit`.
-    # As JSON, since Keras would track a dict: a sentence-transformers model's files, and what a later run extends.
-    _embedder_files = _last_run = "{}"
+    # Those of a sentence-transformers model, to be kept. As JSON, since Keras would track a dict.
+    _embedder_files = "{}"
     _has_new_head = False
 
     def __init__(self, encoder: BertEncoder, tokenizer: Tokenizer, recipe: PretrainingRecipe) -> None:
@@ -140,7 +140,6 @@ class Pretrainer(Trainer):
         model = cls(encoder, Tokenizer(*checkpoint.vocabulary), recipe)
         _check_vocab_size(changes, model.tokenizer)
         model._embedder_files = json.dumps(kept_embedder(checkpoint.folder, checkpoint.config))
-        model._last_run = json.dumps(checkpoint.settings.get("last_run", {}))
         for head, weights in model.objective.heads().items():
             if any(name in checkpoint.tensors for name in weights):
                 restore(checkpoint, weights)
@@ -182,19 +181,16 @@ class Pretrainer(Trainer):
         at_ends = stored.get("holds_out_ends", is_of_first_release)
         with contextlib.ExitStack() as stack:
             text = self._opened(corpus, dev, [checkpoint_folder, log_folder], at_ends, stack)
-            profile, before = CorpusProfile(text, self.tokenizer), json.loads(self._last_run)
-            if before.get("corpus") != text.checksum or before["settings"]["objective"] != recipe.objective:
-                before = {}
-            elif not stored:
-                log.info(
-                    "The model was trained on this corpus for %d steps, and that run is extended.", before["steps"]
-                )
+            profile, before = CorpusProfile(text, self.tokenizer), self._runs_on(text)
+            done = sum(run["steps"] for run in before)
+            if before and not stored:
+                log.info("The model was trained on this corpus for %d steps, and that run is extended.", done)
             start = Start(self.encoder.config, self.encoder.origin is not None, self._embedder_files != "{}")
-            recipe = settled(recipe, profile, start, stored or before.get("settings", {}))
+            recipe = settled(recipe, profile, start, stored or (before[-1]["settings"] if before else {}))
             self._take_sentence_task(recipe)
             self._start_new_head(profile)
             seed = self.start_run(recipe, changes, checkpoint_folder)
-            rows_seed = seed + before.get("steps", 0)  # An extended run must not repeat its rows and masks.
+            rows_seed = seed + done  # An extended run must not repeat its rows and masks.
             for part in text.parts if recipe.pair_task == "next" else ():
                 part.warn_of_one_document()
             held_out = [part.held_out() for part in text.parts[: 1 if dev is not None else None]]
@@ -236,9 +232,8 @@ class Pretrainer(Trainer):
         self.encoder.config = self._with_trained_positions(recipe, kept_step)
         self.outcome = Outcome(scores.before, scores.scores, kept_step)
         self.outcome.log()
-        run = {"corpus": text.checksum, "steps": before.get("steps", 0) + self._steps_taken}
-        kept = {name: value for name, value in recipe.deciding().items() if name != "size"}  # That may be a path.
-        self._last_run = json.dumps(run | {"settings": kept | {"sentence_task": recipe.pair_task}})
+        data = {"tokens": profile.tokens, "fingerprint": text.checksum}
+        self.record_run("pretrain", recipe, data, scores.scores, scores.curves())
         return history
 
     @on_this_host
@@ -267,7 +262,7 @@ class Pretrainer(Trainer):
         untrained = {} if family_of(config).has_pooler else pooler_weights(self.encoder)
         weights = {name: weight for name, weight in self.named_weights().items() if name not in untrained}
         settings, embedder = (
-            {"objective": recipe.objective, "sentence_task": recipe.pair_task, "last_run": json.loads(self._last_run)},
+            {"objective": recipe.objective, "sentence_task": recipe.pair_task},
             json.loads(self._embedder_files),
         )
         length = embedder.get(ENCODING_FILE, {}).get("max_seq_length", config.usable_positions)
@@ -277,6 +272,7 @@ class Pretrainer(Trainer):
             self.tokenizer,
             {"config.json": format_config(config, head)} | embedder,
             settings | {"max_length": length},
+            self.provenance,
         )
 
     # For the step.
@@ -315,6 +311,14 @@ class Pretrainer(Trainer):
     @property
     def _steps_taken(self) -> int:
         return int(self.optimizer.iterations.numpy()) if self.optimizer else 0
+
+    def _runs_on(self, text: Mixture) -> list[Settings]:
+        """The model's earlier ones, with this corpus and this objective."""
+        return [
+            run
+            for run in self.provenance.runs
+            if run["data"].get("fingerprint") == text.checksum and run["settings"]["objective"] == self.recipe.objective
+        ]
 
     def _make_heads(self, recipe: PretrainingRecipe) -> None:
         self.encoder.train_pooler(recipe.pair_task != "none")

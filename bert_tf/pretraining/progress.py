@@ -11,6 +11,7 @@ import tensorflow as tf
 import tqdm
 
 from bert_tf import storage
+from bert_tf.checkpoints.provenance import Curves
 from bert_tf.errors import log
 from bert_tf.pretraining.recipe import Phase, PretrainingRecipe
 from bert_tf.schema.inputs import Arrays
@@ -72,6 +73,15 @@ class HeldOutScores(EpochScores):
         if self.keep_best and end < self._total_steps and min(self._curve) not in self._curve[-_PATIENCE:]:
             log.info("Stopping after step %d, as the last %d scores were no better.", end, _PATIENCE)
             self.model.stop_training = True
+
+    def curves(self) -> Curves:
+        steps = self.params["steps"]
+        ends = [
+            min(math.ceil(count * self.every / steps) * steps, self._total_steps)
+            for count in range(len(self._curve) + 1)
+        ]
+        points = list(zip(ends, [self.before.get("perplexity", 0), *self._curve], strict=True))
+        return {"val_perplexity": points} if self.before else {}
 
     def kept(self) -> str:
         return f"step {self.step}"

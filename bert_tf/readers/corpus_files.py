@@ -23,7 +23,7 @@ _HEAD_BYTES = 4096
 _NOT_CORPUS = re.compile(r"[._].*|(readme|license)(\.\w+)?", re.IGNORECASE)
 # Beside a tokenizer_config.json, these belong to a model, a vocabulary or a prepared corpus.
 _MODEL_FILE = re.compile(
-    r"(vocab|merges)\.txt|(.*config.*|tokenizer|vocab|.*tokens.*|modules|bert_tf|corpus|state|part-\d+|.*\.index)\.json"
+    r"(vocab|merges)\.txt|(.*config.*|tokenizer|vocab|.*tokens.*|modules|bert_tf|provenance|corpus|state|part-\d+|.*\.index)\.json"
 )
 _CONTROLS = bytes([*range(8), *range(14, 27), *range(28, 32)])
 _MOST_CONTROLS = 1 / 32  # Of the bytes of text. A tenth of random bytes are control characters.

@@ -43,6 +43,7 @@ class Reading:
     ignored: Sequence[str] = ()
     notes: Sequence[str] = ()
     labels: Sequence[str] = ()  # In order, where the file gives them one.
+    titles: Sequence[str] = ()  # Of all of a table's columns.
 
     def __iter__(self) -> Iterator[Example]:
         return self.examples()
@@ -89,6 +90,7 @@ def read_table(
         {role: table.name(index) for role, index in used.items()},
         ignored,
         table.notes,
+        titles=table.titles,
     )
 
 
@@ -146,7 +148,8 @@ def _examples(
     for line, cells in verdicts.standing(rows, unlabelled) if verdicts else rows:
         try:
             found = texts(cells)
-            example = Example(line, found, label and label(cells), None if id is None else cells[id])
+            whole = cells if source.keeps_cells else None
+            example = Example(line, found, label and label(cells), None if id is None else cells[id], whole)
             if listed is not None and example.label == [] and parse_nested(cells[listed]) is None:
                 if source.skip_unlabelled:
                     raise MissingLabelError

@@ -38,6 +38,7 @@ class Source:
     skip_unlabelled: bool = False
     keep_longest_span: bool = False  # Of spans that overlap.
     document_context: bool = False  # A CoNLL file's rows are its documents, not its sentences.
+    keeps_cells: bool = False  # Each example of a table carries its whole row.
 
     @property
     def suffix(self) -> str:
@@ -68,6 +69,7 @@ class Example(NamedTuple):
     texts: Any  # One row of what the task's `predict` takes, such as a tuple of one text or two.
     label: Any = None  # The same of what its `fit` takes.
     id: Cell = None
+    cells: list[Cell] | None = None
 
 
 class Row(NamedTuple):

@@ -41,10 +41,16 @@ class Predictor:
     Args:
         task: The task, with its settings.
         run: From a signature's name and its dense inputs to its outputs.
+        logit_scores: Further metrics on labelled data, which need logits, and so a Keras model.
     """
 
-    def __init__(self, task: Task, run: Callable[[str, Arrays], Arrays]) -> None:
-        self.task, self.run = task, run
+    def __init__(
+        self,
+        task: Task,
+        run: Callable[[str, Arrays], Arrays],
+        logit_scores: Callable[[LabelledData], Scores] = lambda data: {},
+    ) -> None:
+        self.task, self.run, self.logit_scores = task, run, logit_scores
 
     @property
     def labels(self) -> list[str]:

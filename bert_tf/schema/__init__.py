@@ -45,9 +45,12 @@ TASKS = {
         TaskRow(MaskFilling, "bert_tf.tasks.fill_mask:MaskFiller"),
     )
 }
+OWN_MODEL = "own"  # The "task" in the export of a caller's own Keras model.
 
 
 def task_row(name: str) -> TaskRow:
+    if name == OWN_MODEL:
+        raise InputError("this is the export of a Keras model of your own; serve it, or use tf.saved_model.load")
     if name not in TASKS:
         raise InputError(f'"{name}" is not one of the tasks of this release: {listing(TASKS)}')
     return TASKS[name]
@@ -57,6 +60,11 @@ def check_teacher(task: Task) -> None:
     if not task.distribution:
         names = (name for name, row in TASKS.items() if row.schema.distribution)
         raise InputError(f'the teacher\'s task is "{task.name}"; it must be fine-tuned for one of: {listing(names)}')
+
+
+def check_unlabelled(task: Task) -> None:
+    if not task.spreads_labels:
+        raise InputError(f'the task "{task.name}" takes no unlabelled texts; adapt the model to them with pretrain')
 
 
 def stored_task(settings: Settings) -> Task:

@@ -27,7 +27,7 @@ class Classification(LabelTask, TextTask):
     metrics = ("accuracy", "f1", "matthews")
     description = "single-label classification"
     layout = "classify"
-    has_classes = True
+    has_classes = spreads_labels = True
     distribution = "classes"
     activation = "softmax"
 

@@ -12,14 +12,14 @@ from bert_tf.errors import InputError, listing
 from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has, is_x86
 from bert_tf.settings import Settings, read_json, write_json
 
-STAMP = "bert_tf.json"
+STAMP, PROVENANCE = "bert_tf.json", "provenance.json"
 VOCABULARY_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json")
 
 MODEL_FILE = "model.tflite"
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # All that some library reads as part of a model. Those that a new model lacks must not outlive the old one.
 _MODEL_FILES = (
-    *(STAMP, "config.json", "model.safetensors", "model.safetensors.index.json"),
+    *(STAMP, PROVENANCE, "config.json", "model.safetensors", "model.safetensors.index.json"),
     *("adapter_config.json", "adapter_model.safetensors", "vocab.txt", "tokenizer_config.json", "tokenizer.json"),
     *("special_tokens_map.json", "added_tokens.json", "modules.json", "sentence_bert_config.json"),
     *("config_sentence_transformers.json", "1_Pooling/config.json", "2_Normalize/config.json"),

@@ -38,5 +38,10 @@ def wrong_axes(name: str, axes: int) -> str:
     return f"The input {name} must have {expected} in each row. Its shape is"
 
 
+def shared_axes(first: str, second: str) -> int:
+    """On how many two inputs must agree: the rows, and for two grids of tokens the columns too."""
+    return 2 if {first, second} == {"token_ids", "segment_ids"} else 1
+
+
 def unequal_shapes(first: str, second: str) -> str:
     return f"The inputs {first} and {second} must have as many rows, and any lists in them one length. The shapes are"

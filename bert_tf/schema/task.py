@@ -74,6 +74,7 @@ class Task:
     has_classes: ClassVar[bool] = False
     # What the logits describe, for a student to follow: "classes", "flags" or a "value". None cannot be distilled.
     distribution: ClassVar[str | None] = None
+    spreads_labels: ClassVar[bool] = False  # Whether fine-tuning can use unlabelled texts.
     splits_batches: ClassVar[bool] = False  # Without a recipe, a batch of long rows is trained on in parts.
 
     max_length: int = 128  # Tokens that the encoder reads at once.

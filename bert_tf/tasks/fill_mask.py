@@ -1,6 +1,7 @@
 """The model that guesses masked tokens."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,9 @@ from bert_tf.errors import InputError
 from bert_tf.modeling.heads import Head, MaskedTokenHead
 from bert_tf.modeling.layers import Dropout
 from bert_tf.schema.fill_mask import MASK, MaskFilling
+from bert_tf.schema.inputs import Inputs
+from bert_tf.schema.labels import LabelledData
+from bert_tf.schema.metrics import Scores
 from bert_tf.settings import given
 from bert_tf.tasks.fitting import KerasLoss, token_crossentropy
 from bert_tf.tasks.model import Answers, TaskModel
@@ -20,8 +24,11 @@ from bert_tf.tokenization.added_tokens import AddedTokens
 from bert_tf.tokenization.pipeline import AddedToken
 from bert_tf.tokenization.text import Text
 from bert_tf.tokenization.tokenizer import Features, read_start
-from bert_tf.training.batching import Batch, Data, mapped
+from bert_tf.training.batching import IGNORED, Batch, Data, mapped
 from bert_tf.training.masking import mask_tokens
+from bert_tf.training.strategies import on_this_host
+
+_SCORED_ROWS = 16
 
 
 class MaskHead(MaskedTokenHead):
@@ -117,6 +124,20 @@ class MaskFiller(TaskModel[MaskFilling]):
     ) -> None:
         """Losses and metrics get the hidden tokens' ids as `[batch, n]`, padded with -1, and logits."""
         super().compile(optimizer=optimizer, loss=loss or token_crossentropy, **kwargs)
+
+    def perplexity(self, x: Inputs) -> float:
+        """On 15% of the texts' tokens, masked as in pretraining and the same each time."""
+        return self.logit_scores(self.predictor.labelled(x).in_memory())["perplexity"]
+
+    @on_this_host
+    def logit_scores(self, data: LabelledData) -> Scores:
+        batches, total, count = self.token_batches(data, _SCORED_ROWS, None), 0.0, 0
+        logits_of = tf.function(self.logits, batches.element_spec[:1], autograph=False)
+        for features, targets, *_ in batches:
+            masks = int(tf.math.count_nonzero(targets != IGNORED))
+            total += float(tf.reduce_mean(token_crossentropy(targets, logits_of(features)))) * masks
+            count += masks
+        return {"perplexity": math.exp(total / max(count, 1))}
 
     def token_batches(self, data: Data, batch_size: int, shuffle_seed: int | None) -> tf.data.Dataset:
         """Training hides other tokens in each epoch. Without a seed, the same ones are hidden every time."""

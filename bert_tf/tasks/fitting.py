@@ -1,18 +1,23 @@
 """Fine-tuning a task model: its loss, and the way from the caller's data and settings to the trainer's steps."""
 
 import dataclasses
+import hashlib
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from bert_tf.checkpoints.provenance import Curves
 from bert_tf.errors import InputError, counted, log, muted
 from bert_tf.modeling.encoder import frozen
 from bert_tf.modeling.layers import Dropout
 from bert_tf.runtime.predictor import Verbosity
-from bert_tf.schema.inputs import Inputs
+from bert_tf.schema import check_unlabelled
+from bert_tf.schema.inputs import Columns, Inputs
 from bert_tf.schema.labels import LabelledData
 from bert_tf.settings import Settings
 from bert_tf.tasks.defaults import for_rows, resumed_recipe, starting_recipe
@@ -130,6 +135,7 @@ class FineTuning:
                 raise InputError(f'the task "{model.task.name}" has no setting {name}')
         self._seed = model.start_run(self._recipe, changes, checkpoint_folder)
         self._validation: Data | None = None
+        self._unlabelled: Columns | None = None
         self._keras_arguments: dict[str, object] = {}
         if self._recipe.max_length:
             model.max_length = self._recipe.max_length
@@ -150,6 +156,14 @@ class FineTuning:
         choices = model.task.open_settings.items()
         model.change_settings({name: self._stored.get(name, pair[not self._adapts]) for name, pair in choices})
         return data
+
+    def learn_from(self, unlabelled: Inputs, data: Data) -> None:
+        """Copies are left out, since they would be each other's nearest neighbours."""
+        check_unlabelled(self._model.task)
+        labelled, columns = data.in_memory().columns, self._model.task.columns(unlabelled)
+        known = set(zip(*labelled.values(), strict=True))
+        rows = {texts: row for row, texts in enumerate(zip(*columns.values(), strict=True)) if texts not in known}
+        self._unlabelled = {name: column[list(rows.values())] for name, column in columns.items()}
 
     def validate_with(self, batch_size: int | None, steps: int | None, frequency: int | list[int]) -> None:
         model, recipe = self._model, self._recipe
@@ -176,6 +190,8 @@ class FineTuning:
         head = HeadFitting(model, seed, recipe.calibrate, scores.data if scores else self._validation)
         # On inputs of length 1, a random head would need thousands of steps to grow, whatever the recipe.
         fits_head = self._stated.get("fit_head", recipe.fit_head or model.task.pools_mean) and model.can_fit_head(data)
+        if self._unlabelled is not None and not (fits_head and model.head.is_untrained()):
+            raise InputError("unlabelled texts help to fit a new head, so they need a model without one, and fit_head")
         data, found = head.spare_rows(data), None
         batches = model.token_batches(data, recipe.batch_size, seed if shuffle else None)
         settings: Settings = {"the data's checksum": None}
@@ -192,10 +208,11 @@ class FineTuning:
             with model.strategy.scope():
                 model.encoder.add_adapters(recipe.lora_rank, seed)
             model.forget_traces()
-        head.start(data, found and found.rows, fits_head, by_target)
+        head.start(data, found and found.rows, fits_head, by_target, self._unlabelled)
         batches = self._loss.prepare(batches, data, recipe.batch_size, seed, plan.total_steps)
         settings |= {"seed": seed, "steps": plan.total_steps, "epoch_steps": epoch_steps, "shuffle": bool(shuffle)}
         settings["class_weight"] = by_target and [[int(each), float(by_target[each])] for each in sorted(by_target)]
+        settings["the unlabelled texts' checksum"] = self._unlabelled and zlib.crc32(b"".join(self._unlabelled["text"]))
         checkpoints = self._checkpoints(settings, scores)
         with frozen(model.encoder, recipe.freeze_layers):
             history = model.run_steps(
@@ -221,6 +238,10 @@ class FineTuning:
 
         if head.calibrate(data, repeat) and scores and scores.data:
             scores.scores = model.validate(scores.data)
+        kind = "distill" if self._loss.settings()["teacher"] else "finetune"
+        curves = _validation_curves(history, plan)
+        last = {name.removeprefix("val_"): points[-1][1] for name, points in curves.items()}
+        model.record_run(kind, recipe, _described(data), scores.scores if scores else last, curves)
         return history
 
     def _fitted_to(self, found: EpochSummary, fits_head: bool) -> Recipe:
@@ -298,6 +319,24 @@ def for_scoring(model: "TaskModel", batches: tf.data.Dataset) -> tf.data.Dataset
 def _are_records(rows: Sequence[object]) -> bool:
     """Unlike `(x, y)`, of which only `x` can be a dict."""
     return isinstance(rows, list) and all(isinstance(row, Mapping) for row in rows)
+
+
+def _validation_curves(history: keras.callbacks.History, plan: Plan) -> Curves:
+    ends = [min((epoch + 1) * plan.epoch_steps, plan.total_steps) for epoch in history.epoch]
+    return {
+        name: list(zip(ends, map(float, values), strict=True))
+        for name, values in history.history.items()
+        if name.startswith("val_") and len(values) == len(ends) and np.ndim(values) == 1
+    }
+
+
+def _described(data: Data) -> Settings:
+    """The fingerprint does not depend on the rows' order. A `tf.data.Dataset` has none."""
+    if not isinstance(data, LabelledData):
+        return {}
+    rows = zip(*(each.tolist() for each in (*data.columns.values(), data.targets)), strict=True)
+    total = sum(int.from_bytes(hashlib.sha256(repr(row).encode()).digest()[:8]) for row in rows)
+    return {"rows": len(data.targets), "fingerprint": f"{total % 2**64:016x}"}
 
 
 def _checksums(found: EpochSummary) -> dict[str, int]:

@@ -9,15 +9,18 @@ import tensorflow as tf
 
 from bert_tf.errors import counted, log
 from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.inputs import Columns, row_count
 from bert_tf.schema.labels import LabelledData
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.training.batching import IGNORED, Data, in_length_groups, sampled_targets
-from bert_tf.training.linear import Sample, best_temperature, cross_validated, fit_linear, resting_logits
+from bert_tf.training.linear import Sample, best_temperature, cross_validated, resting_logits
+from bert_tf.training.spreading import spread_labels
 
 if TYPE_CHECKING:
     from bert_tf.tasks.model import TaskModel
 
 _READ_ROWS, _MOST_ROWS, _MOST_VALUES = 128, 5000, 20_000  # The last counts tagged tokens too.
+_MOST_UNLABELLED = 20_000
 _FEWEST_ROWS = 10  # To tell a temperature from.
 _ROWS_TO_SPARE, _SPARED_SHARE, _MOST_SPARED = 2000, 0.1, 500
 _TRIAL_SHARE = 1 / 3
@@ -32,7 +35,8 @@ class HeadFitting:
         self._model, self._seed, self._calibrates = model, seed, calibrates
         self._held_out = None if isinstance(dev, LabelledData) and len(dev.targets) < _FEWEST_ROWS else dev
         self._source = "the dev data"
-        self._frozen: Sample | None = None  # The head's inputs before training, if cross-validation is to use them.
+        # If cross-validation is to calibrate: its logits, and how far those of the fitted head lay apart at the start.
+        self._unseen: tuple[Sample, float] | None = None
         self._trial: tuple[TaskModel, LabelledData, LabelledData] | None = None
         self._reader = _HeadReader(model, seed)
 
@@ -45,7 +49,14 @@ class HeadFitting:
             log.info("%d of the %d rows are held out, to calibrate the scores.", len(spared.targets), rows)
         return data
 
-    def start(self, data: Data, rows: int | None, fits: bool, class_weights: dict[int, float] | None) -> None:
+    def start(
+        self,
+        data: Data,
+        rows: int | None,
+        fits: bool,
+        class_weights: dict[int, float] | None,
+        unlabelled: Columns | None,
+    ) -> None:
         """If it `fits`, the head becomes the best one for the encoder as it is."""
         model, rows = self._model, len(data.targets) if isinstance(data, LabelledData) else rows
         cross_validates = self._calibrates and not self._held_out and rows is not None and rows < _ROWS_TO_SPARE
@@ -60,7 +71,31 @@ class HeadFitting:
                 factors = np.array([class_weights[target] for target in sorted(class_weights)])
                 inputs = dataclasses.replace(inputs, weights=inputs.weights * factors[inputs.targets])
             model.fit_head(inputs)
-            self._frozen = inputs if cross_validates and is_probe_enough else None
+            unseen = None if unlabelled is None else self._spread(inputs, unlabelled)
+            if cross_validates and is_probe_enough:
+                before = inputs.through(*(weight.numpy() for weight in model.head.dense.weights)).spread()
+                self._unseen = unseen or cross_validated(inputs, len(model.labels)), before
+
+    def _spread(self, inputs: Sample, unlabelled: Columns) -> Sample | None:
+        """Let the unlabelled texts move the head, and return the labelled rows' logits by cross-validation."""
+        model, count = self._model, row_count(unlabelled)
+        if np.sum(np.bincount(inputs.targets)[inputs.targets] > 1) < _FEWEST_ROWS or not count:
+            log.warning("The unlabelled texts are not used, as too few rows could show whether they help.")
+            return None
+        if count > _MOST_UNLABELLED:
+            log.info("A sample of %d of the %d unlabelled texts is used.", _MOST_UNLABELLED, count)
+        texts = self._reader.inputs(LabelledData(unlabelled, np.zeros(count, np.int32)), _MOST_UNLABELLED).values
+        found = spread_labels(inputs, texts, len(model.labels))
+        if not found.helps:
+            log.warning("The unlabelled texts are not used, as the labelled rows do not show that they help.")
+            return None
+        for weight, values in zip(model.head.dense.weights, found.head, strict=True):
+            weight.assign(values)
+        log.info(
+            "The unlabelled texts took the head's cross-validated accuracy from %.3f to %.3f.",
+            *(found.accuracy_without, found.accuracy),
+        )
+        return found.logits
 
     def calibrate(self, data: Data, train: Trial) -> bool:
         """Fold a temperature into the head, if there are rows to tell it from."""
@@ -69,8 +104,11 @@ class HeadFitting:
         model, seen = self._model, data
         if self._held_out:
             logits, source = self._reader.logits(self._held_out), self._source
-        elif self._frozen:
-            logits = self._from_frozen(self._frozen, data)
+        elif self._unseen:
+            # Training has spread the logits of its own rows, and is taken to spread those of other rows as far.
+            unseen, before = self._unseen
+            factor = self._reader.logits(data).spread() / (before or np.inf)
+            logits = dataclasses.replace(unseen, values=unseen.values * factor)
             source = f"{counted(len(logits.targets), 'row')} by cross-validation"
         elif self._trial:
             copy, seen, rest = self._trial
@@ -94,14 +132,6 @@ class HeadFitting:
         log.info("Calibrated the scores on %s: the temperature is %.2f.", source, temperature)
         return True
 
-    def _from_frozen(self, frozen: Sample, data: Data) -> Sample:
-        """Training has spread the logits of its own rows, and is taken to spread those of other rows as far."""
-        outputs = len(self._model.labels)
-        before = frozen.through(*fit_linear(frozen, outputs)).spread()
-        logits = cross_validated(frozen, outputs)
-        after = self._reader.logits(data).spread()
-        return dataclasses.replace(logits, values=logits.values * (after / (before or np.inf)))
-
 
 class _HeadReader:
     """Runs a model up to its head's dense layer, with one trace for all calls."""
@@ -114,7 +144,7 @@ class _HeadReader:
         dense = self._model.head.dense
         return self.inputs(data).through(dense.kernel.numpy(), dense.bias.numpy())
 
-    def inputs(self, data: Data) -> Sample:
+    def inputs(self, data: Data, most_rows: int = _MOST_ROWS) -> Sample:
         """What the dense layer is given for each target; of much data, for a sample."""
         model, parts, rows, count = self._model, [], 0, 0
         for features, targets, *given in model.token_batches(data, _READ_ROWS, self._seed):
@@ -124,7 +154,7 @@ class _HeadReader:
                 features["wanted"] = tf.constant(wanted := targets != IGNORED)
                 targets, weights = targets[wanted], np.repeat(weights, wanted.sum(1))
             parts.append((self._head_inputs(features), targets, weights))
-            if rows >= _MOST_ROWS or (count := count + len(targets)) >= _MOST_VALUES:
+            if rows >= most_rows or (count := count + len(targets)) >= _MOST_VALUES:
                 break
         return Sample(model.task.distribution, *map(np.concatenate, zip(*parts, strict=True)))
 

@@ -31,6 +31,7 @@ from bert_tf.checkpoints.sentence_transformers import describe_head
 from bert_tf.checkpoints.tensors import ADAPTER_CONFIG
 from bert_tf.devices import exact_float32
 from bert_tf.errors import InputError
+from bert_tf.internals import forget, sublayers, unlocked
 from bert_tf.modeling.config import Parts
 from bert_tf.modeling.heads import DenseHead, Head, PooledHead, Weights
 from bert_tf.modeling.layers import Dropout, set_policy
@@ -218,6 +219,10 @@ class TaskModel[TaskType: Task](Trainer):
         """`score` on dev data during training, when a task may also tune itself on it."""
         return self.predictor.report_on(data).metrics
 
+    def logit_scores(self, data: LabelledData) -> Scores:
+        """Those that the command `evaluate` adds for a model folder, and that an export's answers cannot give."""
+        return {}
+
     def weights_by_target(self, class_weight: Mapping[str | int, float]) -> dict[int, float]:
         raise InputError(f'the task "{self.task.name}" has no class_weight; give sample_weight')
 
@@ -279,7 +284,7 @@ class TaskModel[TaskType: Task](Trainer):
 
     def reorder_head(self, held: list[str], wanted: list[str]) -> None:
         """From an output for each of the `held` labels to the same in the `wanted` order."""
-        for weight in self.head.weights if wanted else ():
+        for weight in self.head.dense.weights if wanted else ():
             weight.assign(tf.gather(weight.value, list(map(held.index, wanted)), axis=-1))
 
     def _take_known_labels(self, checkpoint: Checkpoint, known: dict[str, int]) -> None:
@@ -291,8 +296,27 @@ class TaskModel[TaskType: Task](Trainer):
             new = stored[list(known.values())].mean(0) - _NEW_LABEL_HANDICAP * (weight.name == "bias")
             weight.assign(np.transpose([stored[known[label]] if label in known else new for label in self.labels]))
 
+    def use_head(self, layer: keras.Layer) -> None:
+        """Put a layer or a model of your own in the place of the head's dense layer.
+
+        Args:
+            layer: It maps `[rows, hidden]` to logits, `[rows, outputs]`. A row is a text's pooled state; for a tagger
+                or a question answerer, a token's state.
+        """
+        if not isinstance(self.head, DenseHead):
+            raise InputError(f'the task "{self.task.name}" has no head to replace; build a model of your own instead')
+        replaced = self.head.dense
+        with self.strategy.scope():
+            self.head.take_layer(layer)
+        forget(self, [replaced])
+        with unlocked(self):
+            self.classifier = self.head.dense
+        self._new_outputs, self._has_stored_head = None, False
+        self.forget_traces()
+
     def like(self, encoder: BertEncoder) -> Self:
         """A model with these settings and a new head, around another encoder."""
+        encoder.provenance = self.provenance
         return type(self)(encoder, self.tokenizer, type(self.task)(**self.task.own_settings(self.settings())))
 
     # Answering.
@@ -322,7 +346,7 @@ class TaskModel[TaskType: Task](Trainer):
 
     @property
     def predictor(self) -> Predictor:
-        return Predictor(self.task, self.run)
+        return Predictor(self.task, self.run, self.logit_scores)
 
     def call(self, inputs: Features, training: bool = False) -> tf.Tensor:
         """From the tokenizer's output to logits."""
@@ -399,6 +423,7 @@ class TaskModel[TaskType: Task](Trainer):
         *,
         recipe: Recipe | str | Path | None = None,
         checkpoint_folder: str | Path | None = None,
+        unlabelled: "Inputs | None" = None,
         step_loss: CompiledLoss | None = None,
         max_steps: int | None = None,
         learning_rate: float | None = None,
@@ -443,6 +468,7 @@ class TaskModel[TaskType: Task](Trainer):
             validation_freq: As in Keras.
             recipe: A `Recipe`, a TOML file or a shipped name.
             checkpoint_folder: Checkpoints are saved there, and the same call resumes from the newest.
+            unlabelled: For a new classifier, further texts. They are used as far as the labels show that they help.
             step_loss: What to minimize, if not the compiled loss alone. `distill` passes its loss here.
             max_steps: Take this many steps, whatever `epochs` says.
             learning_rate: The peak, at the end of the warm-up.
@@ -466,6 +492,8 @@ class TaskModel[TaskType: Task](Trainer):
         changes = take_changes(Recipe, dict(locals()))
         run = FineTuning(self, step_loss or self.step_loss(), recipe, changes, checkpoint_folder, callbacks)
         training = run.split(self.predictor.labelled(x, y, sample_weight), validation_data, validation_split)
+        if unlabelled is not None:
+            run.learn_from(unlabelled, training)
         run.validate_with(validation_batch_size, validation_steps, validation_freq)
         return run.train(training, shuffle, class_weight, initial_epoch, steps_per_epoch, verbose)
 
@@ -537,7 +565,7 @@ class TaskModel[TaskType: Task](Trainer):
         if not family_of(encoder.config).has_pooler:  # It is then part of the head, if that reads it.
             weights = {name: weight for name, weight in weights.items() if name not in pooler_weights(encoder)}
         tensors = stored_tensors(as_arrays(weights) | head, encoder.config, kind)
-        write_folder(folder, tensors, self.tokenizer, descriptions, self.settings())
+        write_folder(folder, tensors, self.tokenizer, descriptions, self.settings(), self.provenance)
 
     def save_adapter(self, folder: str | Path) -> None:
         """Write only what LoRA trained. `bert_tf.load` and PEFT read it together with the model that it came from."""
@@ -545,7 +573,8 @@ class TaskModel[TaskType: Task](Trainer):
         head = stored_tensors(head, self.encoder.config, kind)
         tensors, config, fingerprint = describe_adapter(self.encoder, self.encoder.origin, head)
         descriptions |= {ADAPTER_CONFIG: config}
-        write_folder(folder, tensors, self.tokenizer, descriptions, self.settings() | {"base_fingerprint": fingerprint})
+        settings = self.settings() | {"base_fingerprint": fingerprint}
+        write_folder(folder, tensors, self.tokenizer, descriptions, settings, self.provenance)
 
     def save(self, filepath: str | Path, overwrite: bool = True, zipped: bool | None = None, **options: object) -> None:
         """Keras's `save`. A `.keras` file is written aside, so a save that fails leaves the old one whole."""
@@ -584,6 +613,8 @@ class TaskModel[TaskType: Task](Trainer):
         """A model with the same answers and weights of its own, into which any adapters are merged."""
         source, state = self.encoder, random.getstate()
         copy = self.like(type(source)(source.config, pooler=source.pooler is not None, randomize=False))
+        if self.head.own:
+            copy.use_head(fresh_copy(self.head.own))
         random.setstate(state)  # New layers draw seeds from it, and so does the next `fit`.
         own = self.named_weights()
         for name, weight in copy.named_weights().items():
@@ -603,13 +634,17 @@ class TaskModel[TaskType: Task](Trainer):
 
     def get_config(self) -> Settings:
         parts = {"encoder": keras.saving.serialize_keras_object(self.encoder), "tokenizer": self.tokenizer.get_config()}
+        parts |= {"head": keras.saving.serialize_keras_object(self.head.own)} if self.head.own else {}
         return {"name": self.name, **parts, **self.task.own_settings(self.settings())}
 
     @classmethod
     def from_config(cls, config: Settings) -> Self:
         encoder = keras.saving.deserialize_keras_object(config["encoder"])
         task: Any = cls.task_type(**cls.task_type.own_settings(config))
-        return cls(encoder, Tokenizer.from_config(config["tokenizer"]), task, name=config["name"])
+        model = cls(encoder, Tokenizer.from_config(config["tokenizer"]), task, name=config["name"])
+        if "head" in config:
+            model.use_head(keras.saving.deserialize_keras_object(config["head"]))
+        return model
 
     def compile_from_config(self, config: Settings) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
@@ -622,6 +657,8 @@ class TaskModel[TaskType: Task](Trainer):
 
     def _head_and_descriptions(self) -> tuple[Arrays, str, Settings]:
         """A head on the mean goes where sentence-transformers finds it. transformers would apply it to `[CLS]`."""
+        if self.head.own:
+            raise InputError("a model folder cannot hold a head of your own; use save with a .keras file, or export")
         if not self.task.pools_mean:
             return self.stored_head(), self.task.transformers_head, self.descriptions()
         files = describe_head(self.stored_head(), self.task.activation, self.max_length)  # type: ignore[attr-defined]
@@ -630,6 +667,12 @@ class TaskModel[TaskType: Task](Trainer):
     def _trained_head(self) -> Weights:
         reads_pooler = self.reads_pooler(self.task, self.encoder.parts)
         return self.head.named_weights() | (pooler_weights(self.encoder) if reads_pooler else {})
+
+
+def fresh_copy(layer: keras.Layer) -> keras.Layer:
+    """With new weights. The classes of its layers need not be registered."""
+    with keras.saving.custom_object_scope({type(each).__name__: type(each) for each in sublayers(layer)}):
+        return type(layer).from_config(layer.get_config())
 
 
 def input_specs(request: Arrays) -> dict[str, tf.TensorSpec]:

@@ -36,7 +36,8 @@ class SpanHead(DenseHead):
     stored_name = "qa_outputs"
 
     def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
-        logits = tf.transpose(tf.cast(self.dense.on_grid(self.inputs(encoded, features)), tf.float32), [0, 2, 1])
+        hidden = self.through_own(self.states(encoded, features), dropout.in_training)
+        logits = tf.transpose(tf.cast(self.dense.on_grid(hidden), tf.float32), [0, 2, 1])
         return tf.where(tf.expand_dims(tf.cast(features["padding_mask"], tf.bool), 1), logits, EXCLUDED)
 
 

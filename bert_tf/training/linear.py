@@ -68,7 +68,11 @@ class Sample:
 
 
 def fit_linear(
-    inputs: Sample, outputs: int, start: np.ndarray | float = 0.0, is_free: np.ndarray | bool = True
+    inputs: Sample,
+    outputs: int,
+    start: np.ndarray | float = 0.0,
+    is_free: np.ndarray | bool = True,
+    iterations: int = _ITERATIONS,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The kernel and the bias of a logistic or a ridge regression.
 
@@ -93,15 +97,20 @@ def fit_linear(
         return losses.astype(float) @ weights + (penalties * matrix**2).sum() / 2, (gradient * is_free).ravel()
 
     zeros = np.zeros(scaled.shape[1] * outputs)
-    found = optimize.minimize(objective, zeros, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
+    found = optimize.minimize(objective, zeros, jac=True, method="L-BFGS-B", options={"maxiter": iterations})
     matrix = found.x.reshape(-1, outputs)
     kernel = matrix[:-1] / length
     return kernel.astype(np.float32), (matrix[-1] * unit - mean @ kernel).astype(np.float32)
 
 
+def folds_of(classes: np.ndarray, count: int) -> np.ndarray:
+    """A fold for each row, with each class dealt out evenly."""
+    return np.argsort(np.argsort(classes, kind="stable")) % count
+
+
 def cross_validated(inputs: Sample, outputs: int) -> Sample:
     """Each row's logits from a classifier that has not seen it. A class's only row has none."""
-    folds = np.argsort(np.argsort(inputs.targets, kind="stable")) % _FOLDS
+    folds = folds_of(inputs.targets, _FOLDS)
     logits = np.zeros((len(folds), outputs), np.float32)
     for fold in np.unique(folds):
         held_out = folds == fold

@@ -31,10 +31,12 @@ class RecipeOptimizer(keras.optimizers.Optimizer):
     needs no exchange between them, so XLA can compile it under any strategy.
     """
 
-    def __init__(self, recipe: StepRecipe, total_steps: int) -> None:
-        warmup_steps = round(recipe.warmup_fraction * total_steps)
-        super().__init__(WarmupLinearDecay(recipe.learning_rate, warmup_steps, total_steps), name="recipe_optimizer")
-        self.recipe = recipe
+    def __init__(self, recipe: StepRecipe, total_steps: int | None) -> None:
+        """Without `total_steps` there is no schedule, and callbacks can set the rate."""
+        rate = recipe.learning_rate
+        schedule = total_steps and WarmupLinearDecay(rate, round(recipe.warmup_fraction * total_steps), total_steps)
+        super().__init__(schedule or float(rate), name="recipe_optimizer")
+        self.recipe, self.has_schedule = recipe, bool(schedule)
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.built:
@@ -119,6 +121,7 @@ def named_state(optimizer: keras.Optimizer, weights: Mapping[str, keras.Variable
     if not isinstance(optimizer, RecipeOptimizer):
         return {f"optimizer/{index}": variable for index, variable in enumerate(optimizer.variables)}
     state = {f"optimizer/{name}": getattr(optimizer, name) for name in ("iterations", "updates", "loss_scale")}
+    state |= {} if optimizer.has_schedule else {"optimizer/learning_rate": optimizer.learning_rate}
     names = {id(weight): name for name, weight in weights.items()}
     moments = zip(optimizer._trainable_variables, optimizer.momentums, optimizer.velocities, strict=True)
     for weight, momentum, velocity in moments:

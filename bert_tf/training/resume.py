@@ -24,7 +24,7 @@ from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.metrics import Scores, goodness
 from bert_tf.settings import Settings
 from bert_tf.storage import TERMINATED
-from bert_tf.training.feeding import BatchesFrom, calls, prefetched
+from bert_tf.training.feeding import BatchesFrom, Call, calls, prefetched
 from bert_tf.training.optimizer import named_state
 from bert_tf.training.step import Logs, StepFunction
 from bert_tf.training.strategies import from_all_workers, is_chief
@@ -211,6 +211,8 @@ class Run:
         self._function = StepFunction(model, model.train_step, model.jit_compile, model.loops_on_device)
         self._keras_step = step  # Keras starts at the beginning of an epoch, so after resuming it is behind.
         self._is_terminated = False
+        self.losses: list[tuple[int, float]] = []  # Of each call, by its last step.
+        self._counted_steps, self._summed_loss = 0, 0.0
 
     def resume(self) -> int:
         """Restore the newest checkpoint, and return its step; or 0."""
@@ -242,9 +244,18 @@ class Run:
                     yield end - step
                     step = end
 
-        coming = calls(self._model, batches_from, self._steps, self.step, counts(self.step, self._keras_step))
-        with prefetched(coming) as self._calls:
+        def start() -> Iterator[list[Call]]:
+            """Only at the first step, when it is known which that is."""
+            yield from calls(self._model, batches_from, self._steps, self.step, counts(self.step, self._keras_step))
+
+        with prefetched(start()) as self._calls:
             yield
+
+    def skip_to(self, epoch: int) -> None:
+        """For a callback that has restored the weights and the optimizer of that epoch's start."""
+        if (step := epoch * self._epoch_steps) > self.step:
+            self.step = self._saved_step = self._keras_step = self._model.resumed_from_step = step
+            self._model.optimizer.iterations.assign(step)
 
     def __call__(self, _: object) -> Logs:
         self._keras_step = self._call_end(self._keras_step)
@@ -256,6 +267,7 @@ class Run:
             raise StopIteration  # Keras warns that the data ran out.
         for batch, spec in ready:
             logs = self._function.run(batch, spec)
+        self._note_loss(float(logs["loss"]))
         self.step = self._keras_step
         if not math.isfinite(logs["loss"]):
             raise self._diverged(f"the loss became {float(logs['loss'])}")
@@ -277,6 +289,14 @@ class Run:
                 raise ConnectionError(
                     f"a worker was lost at step {self.step}; run the command again on all of them to resume"
                 ) from error
+
+    def _note_loss(self, mean: float) -> None:
+        """Keras's is the mean since the epoch began."""
+        if self.step % self._epoch_steps == 0:
+            self._counted_steps, self._summed_loss = 0, 0.0
+        self._counted_steps += (steps := self._keras_step - self.step)
+        self.losses.append((self._keras_step, (mean * self._counted_steps - self._summed_loss) / steps))
+        self._summed_loss = mean * self._counted_steps
 
     def _call_end(self, step: int) -> int:
         """Where Keras's next call ends, if the last ended at `step`."""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ import tensorflow as tf
 from bert_tf import storage
 from bert_tf.checkpoints.architectures import ENCODER_STACK
 from bert_tf.checkpoints.encoder import BertEncoder
+from bert_tf.checkpoints.provenance import Curves, Provenance, smoothed
 from bert_tf.devices import check_gpu_is_usable
 from bert_tf.errors import InputError, log
 from bert_tf.internals import WholeBatchModel
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.heads import Weights
 from bert_tf.modeling.layers import Dropout
+from bert_tf.schema.metrics import Scores
 from bert_tf.settings import Settings
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.training.batching import Batch
@@ -30,6 +33,7 @@ from bert_tf.training.step import Logs, StepFunction, StepLoss, whole_step
 from bert_tf.training.strategies import computing_in, describe_devices, is_chief, is_tpu, training_policy
 
 _TPU_STEPS_PER_EXECUTION = 25
+_RATE_SETTERS = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
 _OPTIMIZER_SETTINGS = {"optimizer", "learning_rate", "warmup_fraction", "weight_decay", "clip_norm"}
 
 
@@ -58,9 +62,15 @@ class Trainer(WholeBatchModel):
     resumed_from_step = 0
     encoder: BertEncoder
     _loss_of_run: StepLoss | None = None
+    _losses: Sequence[tuple[int, float]] = ()  # Of the last run, by step.
     # A run is resumed only if these are the same. They are taken before training can change them.
     _loaded_checksum: str | None = None
     _compiled_with = "{}"  # As JSON, since Keras would track a dict.
+
+    @property
+    def provenance(self) -> Provenance:
+        """What made the model."""
+        return self.encoder.provenance
 
     # What a model defines.
 
@@ -171,7 +181,10 @@ class Trainer(WholeBatchModel):
         """Keras's `fit`. It counts the steps and calls the callbacks, but the run feeds itself."""
         with self.strategy.scope():
             if not self.has_own_optimizer():
-                self.optimizer = RecipeOptimizer(recipe, plan.total_steps)
+                setters = [type(each).__name__ for each in callbacks if isinstance(each, _RATE_SETTERS)]
+                if setters:
+                    log.info("%s sets the rate, so there is no warm-up and no decay.", setters[0])
+                self.optimizer = RecipeOptimizer(recipe, None if setters else plan.total_steps)
                 self.optimizer.iterations.assign(plan.first_step)
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_weights)
@@ -189,8 +202,11 @@ class Trainer(WholeBatchModel):
             stack.callback(setattr, self, "_loss_of_run", None)
             stack.callback(setattr, self, "train_function", None)
             log.info("Using %s.", self._way_of_training())
+            stack.callback(self.forget_backup)
+            # Last, since `BackupAndRestore` decides as training begins where it does.
+            callbacks = [*callbacks, keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: run.skip_to(epoch))]
             with run.guarded(), run.fed(batches_from):
-                return keras.Model.fit(
+                history = keras.Model.fit(
                     self,
                     tf.data.Dataset.from_tensors([0]).repeat(),
                     epochs=math.ceil(plan.total_steps / plan.epoch_steps),
@@ -200,6 +216,18 @@ class Trainer(WholeBatchModel):
                     callbacks=callbacks,
                     **kwargs,
                 )
+        object.__setattr__(self, "_losses", run.losses)  # Keras would look through them for layers.
+        return history
+
+    def record_run(self, kind: str, recipe: StepRecipe, data: Settings, scores: Scores, curves: Curves) -> None:
+        """Add the run that has just ended to the model's provenance. `curves` are those on held-out data."""
+        steps = int(self.optimizer.iterations.numpy())
+        settings = {name: value for name, value in recipe.deciding().items() if name != "size"}  # That may be a path.
+        settings |= json.loads(self._compiled_with) if self.has_own_optimizer() else {}
+        run = {"kind": kind, "steps": steps, "settings": settings | {"seed": self.step_settings.seed}, "data": data}
+        self.encoder.provenance = self.provenance.after(
+            run | {"scores": scores, "curves": {"loss": smoothed(self._losses)} | curves}
+        )
 
     def _way_of_training(self) -> str:
         compiled = ", compiled by XLA" * self.needs_static_shapes

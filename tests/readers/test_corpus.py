@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import textwrap
 import zipfile
 from pathlib import Path
 
@@ -117,3 +118,11 @@ def test_reading_a_corpus_loads_no_tensorflow():
     subprocess.run(
         [sys.executable, "-c", f"{code}; assert 'tensorflow' not in sys.modules", CASES / "help_pages"], check=True
     )
+
+
+def test_a_line_is_a_document_unless_the_file_has_blank_lines_or_wrapped_prose(tmp_path):
+    tweets = [f"my card {'really ' * (count % 9)}broke on day {count}" for count in range(40)]
+    wrapped = textwrap.wrap(". ".join(tweets * 2), 70)
+    for lines, expected in [(tweets, 40), (["", *tweets, ""], 40), ([*tweets, "", *tweets], 2), (wrapped, 1)]:
+        (tmp_path / "corpus.txt").write_text("\r\n".join(lines))
+        assert len(documents(tmp_path / "corpus.txt")) == expected

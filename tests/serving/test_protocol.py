@@ -186,13 +186,28 @@ def test_a_bad_rest_request_gets_its_code_and_an_error_object(server, path, body
 
 
 def test_other_paths_and_methods(server):
-    for path in ("/", "/health", "/v2/models/m"):
+    for path in ("/", "/v2/models/m"):
         status, headers, _ = server.raw(path)
         assert (status, headers.get_content_type() == "application/json") == (404, False)
     assert server.rest("/v1/models/m", method="DELETE")[0] == 400
     assert server.raw("/v1/models/m", method="OPTIONS")[0] == 400
     status, headers, _ = server.raw("/v1/models/m", headers={"Origin": "https://example.com"}, method="OPTIONS")
-    assert (status, headers["Access-Control-Allow-Origin"]) == (200, None)
+    assert (status, headers["Access-Control-Allow-Origin"]) == (403, None)
+
+
+def test_a_page_from_another_site_cannot_use_a_server_on_loopback(server):
+    own = f"localhost:{server.rest_port}"
+    for headers, expected in [
+        ({"Host": own, "Origin": f"http://{own}"}, 200),
+        ({"Host": "[::1]:9"}, 200),
+        ({"Host": "rebound.example", "Origin": "http://rebound.example"}, 403),
+        ({"Host": "localhost.example"}, 403),
+        ({"Host": own, "Origin": "http://localhost:3000"}, 403),
+        ({"Origin": "null"}, 403),
+    ]:
+        assert {server.raw(path, headers=headers)[0] for path in ("/v1/models/m", "/playground", "/health")} == {
+            expected
+        }
 
 
 def test_rest_classify_and_regress(server):

@@ -140,7 +140,7 @@ def test_the_other_switches(server):
 
 
 def test_connections_that_stall_keep_no_one_out_and_are_closed(server):
-    head = f"POST /v1/models/m:predict HTTP/1.1\r\nHost: a\r\nContent-Length: {MAX_REQUEST_BYTES}\r\n"
+    head = f"POST /v1/models/m:predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {MAX_REQUEST_BYTES}\r\n"
     with contextlib.ExitStack() as stack:
         header, *uploads = (
             stack.enter_context(socket.create_connection(("127.0.0.1", server.rest_port), 60)) for _ in range(17)

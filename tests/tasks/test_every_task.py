@@ -24,11 +24,13 @@ from bert_tf.schema import TASKS, formats
 from bert_tf.schema.inputs import as_request, strings
 from tests.export.plain_litert import assert_plain_interpreter_matches
 from tests.resources import ROOT, TINY, Server, assert_same, slow, wait_until
+from tests.serving import playground
 
 HARD = ["😀 Ada 在北京 met Bob", "", "مَرْحَبًا Ada", "a long way to Paris, said Ada. " * 30, "Cafe\u0301 [MASK] Bob"]
 SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
 WORDS = [text.split() for text in SHORT]
-TAGS = [["B-PER", "O", "O", "B-LOC"], ["O", "O"], ["B-PER", "I-PER", "O", "B-PER"], ["O", "O", "B-LOC"]]
+WHO, PLACE = "<i>who</i>", "B-<i>LOC"
+TAGS = [["B-PER", "O", "O", PLACE], ["O", "O"], ["B-PER", "I-PER", "O", "B-PER"], ["O", "O", PLACE]]
 
 
 class Case(NamedTuple):
@@ -41,11 +43,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "multi_label": Case({"labels": ["who", "where"]}, SHORT, [["who", "where"], [], ["who"], ["where"]], "accuracy"),
+    "multi_label": Case({"labels": [WHO, "where"]}, SHORT, [[WHO, "where"], [], [WHO], ["where"]], "accuracy"),
     "regress": Case({}, SHORT, [250_000, 90_000, 400_000, 120_000], "pearson"),
-    "tag": Case(
-        {"labels": ["O", "B-PER", "I-PER", "B-LOC"]}, WORDS, TAGS, "f1", peer="AutoModelForTokenClassification"
-    ),
+    "tag": Case({"labels": ["O", "B-PER", "I-PER", PLACE]}, WORDS, TAGS, "f1", peer="AutoModelForTokenClassification"),
     "qa": Case(
         {},
         [("Who?", text) for text in SHORT],
@@ -183,6 +183,35 @@ def test_the_served_answer_is_predicts_over_rest_and_grpc(fitted, served):
     assert_same(exported.predict(case.hard), expected)
     if case.x:
         assert exported.score(case.x, case.y) == pytest.approx(model.score(case.x, case.y), rel=1e-3)
+
+
+def test_the_playground_shows_predicts_answer(fitted, served, page):
+    model, text = fitted[0], f"{playground.MARKUP} Ada went to Paris [MASK]"
+    typed, x = {
+        "qa": (["Who?", f"😀 {SHORT[0]} <b>"], [("Who?", f"😀 {SHORT[0]} <b>")]),
+        "choice": ([text, f"rain\n{WHO}"], [(text, ["rain", WHO])]),
+        "embed": ([text, WHO], [text, WHO]),
+    }.get(model.task.name, ([text], [text]))
+    playground.opened(page, served[1])
+    assert playground.ask(page, *typed) == "done"
+    row, *others = model.predict_rows(x)
+    shown, marks = playground.bars(page), page.locator("mark").all_text_contents()
+    match model.task.name:
+        case "multi_label" | "choice":
+            names = model.labels or ["rain", WHO]
+            assert shown == pytest.approx(dict(zip(names, row["probabilities"], strict=True)), abs=1e-3)
+        case "regress":
+            assert float(page.text_content("#answer").removeprefix("Score:")) == pytest.approx(row["score"], rel=1e-3)
+        case "tag":
+            assert marks == [entity + kind for entity, kind in zip(row["entity"], row["type"], strict=True)] != []
+        case "qa":
+            assert marks == [row["answer"]]
+        case "embed":
+            assert shown == pytest.approx({WHO: row["embedding"] @ others[0]["embedding"]}, abs=1e-3)
+        case "features":
+            assert page.locator("#answer b").all_text_contents() == row["words"]
+        case "fill_mask":
+            assert shown == pytest.approx(dict(zip(row["tokens"][0], row["scores"][0], strict=True)), abs=1e-3)
 
 
 @pytest.fixture(scope="module")
