@@ -62,6 +62,11 @@ def _open_pytorch(path: Path) -> Tensors:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # A cut file raises any of several.
+        if "zipfile format" in str(error):
+            raise InputError(
+                f"{path} has the format from before PyTorch 1.6, which PyTorch {torch.__version__} cannot read safely."
+                " If you trust it, load it with weights_only=False and save it again"
+            ) from error
         raise InputError(f"{path} is damaged or incomplete, or holds more than tensors, and is not read") from error
     if not isinstance(stored, Mapping) or not all(map(torch.is_tensor, stored.values())):
         raise InputError(f"{path} must hold tensors by their names, as a model's state_dict does")

@@ -49,7 +49,7 @@ class Template:
 
     def summary_column(self, length: Count) -> Count:
         """That of `[CLS]`, which XLNet has at the end."""
-        return length * 0 if self.start else length - 1
+        return length - (length if self.start else 1)  # TFLite's converter can fold `length * 0` into no rows at all.
 
     def row(self, first: Sequence[int], second: Sequence[int] | None = None) -> Tokens:
         ids = [*self.start, *first, *([] if second is None else [*self.middle, *second]), *self.end]

@@ -246,7 +246,8 @@ class Run:
 
         def start() -> Iterator[list[Call]]:
             """Only at the first step, when it is known which that is."""
-            yield from calls(self._model, batches_from, self._steps, self.step, counts(self.step, self._keras_step))
+            epoch_start = self.step - self.step % self._epoch_steps
+            yield from calls(self._model, batches_from, self._steps, self.step, counts(self.step, epoch_start))
 
         with prefetched(start()) as self._calls:
             yield

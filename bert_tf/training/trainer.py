@@ -62,7 +62,7 @@ class Trainer(WholeBatchModel):
     resumed_from_step = 0
     encoder: BertEncoder
     _loss_of_run: StepLoss | None = None
-    _losses: Sequence[tuple[int, float]] = ()  # Of the last run, by step.
+    _loss_curve: Sequence[tuple[int, float]] = ()  # Of the last run, by step.
     # A run is resumed only if these are the same. They are taken before training can change them.
     _loaded_checksum: str | None = None
     _compiled_with = "{}"  # As JSON, since Keras would track a dict.
@@ -216,7 +216,7 @@ class Trainer(WholeBatchModel):
                     callbacks=callbacks,
                     **kwargs,
                 )
-        object.__setattr__(self, "_losses", run.losses)  # Keras would look through them for layers.
+        object.__setattr__(self, "_loss_curve", run.losses)  # Keras would look through them for layers.
         return history
 
     def record_run(self, kind: str, recipe: StepRecipe, data: Settings, scores: Scores, curves: Curves) -> None:
@@ -226,7 +226,7 @@ class Trainer(WholeBatchModel):
         settings |= json.loads(self._compiled_with) if self.has_own_optimizer() else {}
         run = {"kind": kind, "steps": steps, "settings": settings | {"seed": self.step_settings.seed}, "data": data}
         self.encoder.provenance = self.provenance.after(
-            run | {"scores": scores, "curves": {"loss": smoothed(self._losses)} | curves}
+            run | {"scores": scores, "curves": {"loss": smoothed(self._loss_curve)} | curves}
         )
 
     def _way_of_training(self) -> str:

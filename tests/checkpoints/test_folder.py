@@ -176,13 +176,15 @@ def test_cut_files_are_refused(copy):
             bert_tf.load(copy)
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-def test_pytorchs_weights_are_read_where_pytorch_is_installed(trained, copy, monkeypatch, is_zip):
+def test_pytorchs_weights_are_read_where_pytorch_is_installed(trained, copy, monkeypatch):
     tensors = {
         name: torch.tensor(each) for name, each in safetensors.numpy.load_file(copy / "model.safetensors").items()
     }
-    torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=False)
     (copy / "model.safetensors").unlink()
+    with pytest.raises(bert_tf.InputError, match=r"from before PyTorch 1\.6"):
+        bert_tf.load(copy)
+    torch.save(tensors, copy / "pytorch_model.bin")
     np.testing.assert_array_equal(our_logits(bert_tf.load(copy), TEXTS), our_logits(trained, TEXTS))
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(bert_tf.InputError, match=r'pip install "\.\[torch\]"'):

@@ -3,6 +3,7 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import bert_tf
 from tests.resources import Server, assert_same, slow
@@ -29,9 +30,9 @@ def own(tiny_tokenizer, tmp_path_factory):
     model = keras.Model([text, numbers, plan], outputs)
     model.compile(keras.optimizers.Adam(0.05), ["sparse_categorical_crossentropy", "mse"])
     x = [
-        np.array(TEXTS, object),
+        tf.constant(TEXTS),
         np.float32([[1, 0], [0, 2], [3, 1], [0, 0]]),
-        np.array([["free"], ["paid"]] * 2, object),
+        tf.constant([["free"], ["paid"]] * 2),
     ]
     losses = model.fit(x, [np.array([0, 1, 1, 0]), np.float32([1, 2, 3, 4])], epochs=10, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 2
@@ -43,7 +44,7 @@ def own(tiny_tokenizer, tmp_path_factory):
 
 def test_a_model_of_ones_own_trains_reloads_exports_and_answers_over_rest(own):
     server, x, expected = own
-    inputs = {"text": TEXTS, "numbers": x[1].tolist(), "plan": x[2].ravel().tolist()}
+    inputs = {"text": TEXTS, "numbers": x[1].tolist(), "plan": ["free", "paid"] * 2}
     outputs = server.predict(inputs=inputs)[1]["outputs"]
     assert_same({name: np.float32(values) for name, values in outputs.items()}, expected)
     assert server.predict(inputs=inputs | {"text": TEXTS[:1]})[0] == 400

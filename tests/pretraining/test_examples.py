@@ -88,7 +88,7 @@ def test_rows_do_not_depend_on_where_reading_starts_and_spare_held_out_documents
     everything = split.training(range(len(prepared.shards)))
     assert len(prepared.shards) > 2
     assert len(everything.tokens) + len(split.held_out().tokens) == prepared.tokens
-    whole = SplitCorpus(corpus)
+    whole = SplitCorpus(corpus, at_ends=True)
     assert set(whole.held_out().documents).isdisjoint(whole.training().documents)
 
 

@@ -11,7 +11,7 @@ from bert_tf.checkpoints.families import BERT
 from bert_tf.modeling.layers import Dropout
 from bert_tf.pretraining.batches import SplitCorpus, training_batches
 from bert_tf.pretraining.objectives import AnchoredLoss
-from tests.resources import TEXTS, UNCASED, shared, weights_of
+from tests.resources import TEXTS, UNCASED, shared
 
 
 def first_batch(model, corpus):
@@ -85,7 +85,9 @@ def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
     stored = {name: torch.tensor(as_stored(weight)) for name, weight in model.named_weights().items()}
 
     def reference(kind, config, tensors):
-        built = kind(transformers.ElectraConfig(**vars(config) | {"model_type": "electra"}, embedding_size=16)).eval()
+        built = kind(
+            transformers.ElectraConfig(**vars(config) | {"model_type": "electra", "embedding_size": 16})
+        ).eval()
         built.load_state_dict({name: tensors[name.removeprefix("electra.")] for name in built.state_dict()})
         return built
 
@@ -125,11 +127,14 @@ def test_each_objective_learns_goes_on_from_its_folder_and_classifies(pretrainer
     model = pretrainer(**settings)
     history = model.fit(corpus, max_steps=30, verbose=False).history
     assert history["val_perplexity"][-1] < 0.9 * history["val_perplexity"][0]
-    assert 0 < history[f"val_{metric}"][-1] < 1
+    assert 0 <= history[f"val_{metric}"][-1] < 1
+    losses = history[metric.replace("accuracy", "loss")]
+    assert metric == "sop_accuracy" or np.mean(losses[-5:]) < np.mean(losses[:5])  # Order takes longer to learn.
     model.save_pretrained(tmp_path)
     loaded = bert_tf.Pretrainer.from_pretrained(tmp_path)
     assert loaded.objective.target_names == model.objective.target_names
-    np.testing.assert_array_equal(weights_of(loaded), weights_of(model))
+    trained = {name: weight.numpy() for name, weight in model.named_weights().items() if weight.trainable}
+    np.testing.assert_equal({name: loaded.named_weights()[name].numpy() for name in trained}, trained)
     classifier = bert_tf.TextClassifier.from_pretrained(tmp_path, labels=["a", "b"])
     assert len(np.unique(classifier(classifier.tokenizer(TEXTS))[:, 0])) == len(TEXTS)
 

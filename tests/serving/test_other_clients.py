@@ -64,7 +64,7 @@ def test_each_client_gets_predicts_vectors(served, name):
     chain = langchain_openai.OpenAIEmbeddings(model=name, check_embedding_ctx_length=False, **settings)
     np.testing.assert_allclose(chain.embed_documents(TEXTS), expected, atol=1e-6)
 
-    hub = huggingface_hub.InferenceClient(base_url=own, token=False)
+    hub = huggingface_hub.InferenceClient(base_url=own, token="unused")
     np.testing.assert_allclose(hub.feature_extraction(TEXTS, normalize=False), expected, atol=1e-6)
     np.testing.assert_allclose(hub.feature_extraction(TEXTS), unit, atol=1e-6)
     chain = langchain_huggingface.HuggingFaceEndpointEmbeddings.model_construct(client=hub)
