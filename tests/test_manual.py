@@ -117,6 +117,18 @@ def test_the_python_examples_run(page, reader, trained, capsys):
         assert names["answers"]["label"] == names["student"].predict(["Where is my parcel?"])["label"]
     elif page == "recipes":
         assert f"```text\n{capsys.readouterr().out}```" in PAGES[page].read_text()
+    elif page == "own-models":
+        configs = (
+            f"config {{name: '{name}' base_path: 'models/{folder}' model_platform: 'tensorflow'}}"
+            for name, folder in (("m", "tickets"), ("deep", "deep"))
+        )
+        Path("config").write_text(f"model_config_list {{{' '.join(configs)}}}")
+        with Server(model_config_file="config") as server:
+            [row] = server.predict(instances=[{"text": "Where is my parcel?", "orders": [3]}])[1]["predictions"]
+            deep = server.rest("/v1/models/deep:predict", {"inputs": TEXTS})[1]["outputs"]["probabilities"]
+        for name, values in names["model"](names["x"]).items():
+            np.testing.assert_allclose(row[name], values[0], atol=1e-4)
+        np.testing.assert_allclose(deep, names["classifier"].predict(TEXTS)["probabilities"], atol=1e-4)
     elif page == "models":
         assert names["model"].tokenizer.vocabulary[-2:] == ("Zyntra", "<order id>")
     elif page == "pretraining":

@@ -1,3 +1,5 @@
+"""The manual's examples are the quick tests of these."""
+
 import json
 
 import keras
@@ -42,6 +44,7 @@ def own(tiny_tokenizer, tmp_path_factory):
         yield server, x, dict(zip(("topic", "days"), model.predict(x, verbose=0), strict=True))
 
 
+@pytest.mark.slow
 def test_a_model_of_ones_own_trains_reloads_exports_and_answers_over_rest(own):
     server, x, expected = own
     inputs = {"text": TEXTS, "numbers": x[1].tolist(), "plan": ["free", "paid"] * 2}
@@ -50,6 +53,7 @@ def test_a_model_of_ones_own_trains_reloads_exports_and_answers_over_rest(own):
     assert server.predict(inputs=inputs | {"text": TEXTS[:1]})[0] == 400
 
 
+@pytest.mark.slow
 def test_the_playground_has_a_field_for_each_of_its_inputs(own, page):
     playground.opened(page, own[0])
     assert playground.ask(page, "[1, 0]", "free", TEXTS[0]) == "done"
@@ -57,7 +61,7 @@ def test_the_playground_has_a_field_for_each_of_its_inputs(own, page):
     assert playground.ask(page, "one") == "error"
 
 
-@pytest.mark.parametrize("kind", [bert_tf.TextClassifier, *slow(bert_tf.TokenTagger)])
+@pytest.mark.parametrize("kind", slow(bert_tf.TextClassifier, bert_tf.TokenTagger))
 def test_a_task_model_with_a_head_of_ones_own_learns_reloads_and_exports(small, tmp_path, kind):
     model = small(kind, labels=["O", "B-X"])
     model.use_head(head(2))
