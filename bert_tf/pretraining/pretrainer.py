@@ -173,40 +173,17 @@ class Pretrainer(Trainer):
         """
         recipe = self._changed_recipe(changes)
         stored = Checkpoints(checkpoint_folder, 1, {}).stored_settings() if checkpoint_folder else {}
-        # A run of release 0.5.0 goes on with the rows and the settings that it had.
-        is_of_first_release = bool(stored) and "keep_best" not in stored
-        if is_of_first_release:
-            stored = {"anchor_weight": 0.0} | stored
-            recipe = dataclasses.replace(recipe, keep_best=False)
-        at_ends = stored.get("holds_out_ends", is_of_first_release)
+        # A run that release 0.5.0 began goes on with the rows and the settings that it had.
+        if at_ends := stored.get("holds_out_ends", bool(stored)):
+            recipe, stored = dataclasses.replace(recipe, keep_best=False), {"anchor_weight": 0.0} | stored
         with contextlib.ExitStack() as stack:
             text = self._opened(corpus, dev, [checkpoint_folder, log_folder], at_ends, stack)
-            profile, before = CorpusProfile(text, self.tokenizer), self._runs_on(text)
-            done = sum(run["steps"] for run in before)
-            if before and not stored:
-                log.info("The model was trained on this corpus for %d steps, and that run is extended.", done)
-            start = Start(self.encoder.config, self.encoder.origin is not None, self._embedder_files != "{}")
-            recipe = settled(recipe, profile, start, stored or (before[-1]["settings"] if before else {}))
-            self._take_sentence_task(recipe)
-            self._start_new_head(profile)
+            profile = CorpusProfile(text, self.tokenizer)
+            recipe, done = self._planned(recipe, profile, stored)
             seed = self.start_run(recipe, changes, checkpoint_folder)
             rows_seed = seed + done  # An extended run must not repeat its rows and masks.
-            for part in text.parts if recipe.pair_task == "next" else ():
-                part.warn_of_one_document()
-            held_out = [part.held_out() for part in text.parts[: 1 if dev is not None else None]]
-            log_plan(recipe, profile, sum(len(each.tokens) for each in held_out))
-
-            # Scoring should take a small part of the run's time.
-            most = min(max(profile.tokens_read(recipe) / _READ_FOR_EACH_SCORED, _FEWEST_SCORED), SCORED_TOKENS)
-            sizes = [most * share for share in (text.shares if dev is None else [1])]
-            scored = scoring_batches(list(zip(held_out, sizes, strict=True)), self.tokenizer, recipe)
-            baseline = unigram_scores(
-                scored, Text.join(profile.samples), len(self.tokenizer.vocabulary), self._token_target
-            )
-            steps = recipe.max_steps
-            evaluation_steps = recipe.evaluation_steps or math.ceil(steps / _EVALUATIONS)
-            plan = Plan(steps, min(math.ceil(steps / _REPORTS), _MOST_STEPS_BETWEEN_REPORTS, evaluation_steps))
-            scores = HeldOutScores(lambda: self._score(scored) | baseline, evaluation_steps, recipe)
+            scores, steps = self._held_out_scores(recipe, profile, dev is not None), recipe.max_steps
+            plan = Plan(steps, min(math.ceil(steps / _REPORTS), _MOST_STEPS_BETWEEN_REPORTS, scores.every))
             costs = {phase: step_cost(phase, self.encoder.config) for phase in recipe.phases()}
             is_writer = is_chief(self.strategy)
             progress = Progress(
@@ -312,13 +289,38 @@ class Pretrainer(Trainer):
     def _steps_taken(self) -> int:
         return int(self.optimizer.iterations.numpy()) if self.optimizer else 0
 
-    def _runs_on(self, text: Mixture) -> list[Settings]:
-        """The model's earlier ones, with this corpus and this objective."""
-        return [
+    def _planned(
+        self, recipe: PretrainingRecipe, profile: CorpusProfile, stored: Settings
+    ) -> tuple[PretrainingRecipe, int]:
+        """Settle the recipe and the heads. It also returns the steps that the model has had on this corpus."""
+        same = profile.corpus.checksum, recipe.objective
+        before = [
             run
             for run in self.provenance.runs
-            if run["data"].get("fingerprint") == text.checksum and run["settings"]["objective"] == self.recipe.objective
+            if (run["data"].get("fingerprint"), run["settings"].get("objective")) == same
         ]
+        if (done := sum(run["steps"] for run in before)) and not stored:
+            log.info("The model was trained on this corpus for %d steps, and that run is extended.", done)
+        start = Start(self.encoder.config, self.encoder.origin is not None, self._embedder_files != "{}")
+        recipe = settled(recipe, profile, start, stored or (before[-1]["settings"] if before else {}))
+        self._take_sentence_task(recipe)
+        self._start_new_head(profile)
+        for part in profile.corpus.parts if recipe.pair_task == "next" else ():
+            part.warn_of_one_document()
+        return recipe, done
+
+    def _held_out_scores(self, recipe: PretrainingRecipe, profile: CorpusProfile, has_dev: bool) -> HeldOutScores:
+        """It shows the plan too. Scoring gets a small part of the run's time."""
+        shares = [1.0] if has_dev else profile.corpus.shares
+        most = min(max(profile.tokens_read(recipe) / _READ_FOR_EACH_SCORED, _FEWEST_SCORED), SCORED_TOKENS)
+        texts = [(part.held_out(), most * share) for part, share in zip(profile.corpus.parts, shares, strict=False)]
+        log_plan(recipe, profile, sum(len(text.tokens) for text, _ in texts))
+        scored = scoring_batches(texts, self.tokenizer, recipe)
+        baseline = unigram_scores(
+            scored, Text.join(profile.samples), len(self.tokenizer.vocabulary), self._token_target
+        )
+        every = recipe.evaluation_steps or math.ceil(recipe.max_steps / _EVALUATIONS)
+        return HeldOutScores(lambda: self._score(scored) | baseline, every, recipe)
 
     def _make_heads(self, recipe: PretrainingRecipe) -> None:
         self.encoder.train_pooler(recipe.pair_task != "none")
