@@ -15,14 +15,14 @@ from bert_tf.errors import InputError, listing
 from bert_tf.internals import sublayers
 from bert_tf.schema import OWN_MODEL, formats
 from bert_tf.schema.inputs import LIST_LENGTHS, Arrays, strings
-from bert_tf.schema.task import DEFAULT_SIGNATURE, TOKENIZE_SIGNATURE
+from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE, TOKENIZE_SIGNATURE
 from bert_tf.tasks.model import Answers, TaskModel
 from bert_tf.tokenization.layer import TokenizerLayer
 
 from .checks import verify_export
 from .precision import LayerPrecision
 from .saved_model import next_version, save_signatures, write_warmup
-from .signatures import Signature, awkward_texts, checked
+from .signatures import Signature, asserted, awkward_texts, checked, settings_signature
 
 _RESERVED = (*LIST_LENGTHS, "token_ids")  # The server counts a request's work by these names.
 _MOST_SAMPLE_ROWS = 32
@@ -55,7 +55,7 @@ def export_model(model: keras.Model, base_path: str | Path, x: Mapping[str, Arra
         shaped = [
             tf.reshape(given[name], [-1, *spec.shape[1:]])
             if spec.dtype == "string"
-            else tf.ensure_shape(given[name], spec.shape)
+            else _of_shape(name, given[name], spec.shape)
             for name, spec in inputs.items()
         ]
         outputs = model(keras.tree.pack_sequence_as(model.input, shaped), training=False)
@@ -69,14 +69,15 @@ def export_model(model: keras.Model, base_path: str | Path, x: Mapping[str, Arra
         DEFAULT_SIGNATURE: checked(Signature(answer, [sample, {name: rows[:1] for name, rows in sample.items()}])),
         TOKENIZE_SIGNATURE: checked(Signature(tokenizers[0].tokenizer.tokenize, [{"text": texts}])),
     }
+    is_padded = any(None in each.shape[1:] for each in model.outputs)
+    settings = {"task": OWN_MODEL, "max_length": max_length, "has_padded_outputs": is_padded}
+    entry_points[SETTINGS_SIGNATURE] = settings_signature(settings)
     encoders = [layer for layer in layers if isinstance(layer, BertEncoder)]
     arithmetic = [LayerPrecision(each) for each in encoders if each.compute_dtype == "float32" and not each.lora_rank]
     resources = [resource for layer in tokenizers for resource in layer.tokenizer.splitter.resources]
     tracked = tf.train.TrackableView(model).descendants()
     resources += [each for each in tracked if isinstance(each, tf.saved_model.experimental.TrackableResource)]
     is_exact = all(layer.compute_dtype not in ("bfloat16", "float16") for layer in layers)
-    is_padded = any(None in each.shape[1:] for each in model.outputs)
-    settings = {"task": OWN_MODEL, "max_length": max_length, "has_padded_outputs": is_padded}
     with (
         next_version(storage.join(base_path)) as folder,
         storage.replaced(folder, "saved_model.pb") as staged,
@@ -85,7 +86,9 @@ def export_model(model: keras.Model, base_path: str | Path, x: Mapping[str, Arra
         save_signatures(staged, entry_points, arithmetic, resources)
         write_warmup(staged, entry_points, [])
         for encoder in encoders[:1]:
-            encoder.provenance.write((staged / formats.WARMUP_FILE).parent)
+            encoder.provenance.after({"kind": "own Keras model, whose training is not recorded"}).write(
+                (staged / formats.WARMUP_FILE).parent
+            )
         verify_export(staged, entry_points, is_exact)
         formats.SAVED_MODEL.write(staged, settings)
     return folder if storage.is_remote(folder) else Path(folder)
@@ -98,6 +101,13 @@ def _named(tensors: object, names: list[str]) -> dict[str, keras.KerasTensor]:
     if len(set(names)) != len(flat):
         raise InputError("each input and output needs a name of its own; give them to keras.Model as flat dicts")
     return dict(zip(names, flat, strict=True))
+
+
+def _of_shape(name: str, values: tf.Tensor, shape: tuple[int | None, ...]) -> tf.Tensor:
+    found = tf.shape(values)
+    fits = tf.reduce_all([True, *(found[axis] == size for axis, size in enumerate(shape) if axis and size)])
+    with asserted(fits, f'each row of "{name}" must have the shape {list(shape[1:])}, not', found[1:]):
+        return tf.ensure_shape(values, (None, *shape[1:]))
 
 
 def _made_up(inputs: dict[str, keras.KerasTensor], texts: np.ndarray) -> Arrays:

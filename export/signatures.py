@@ -85,16 +85,16 @@ def _shaped(inputs: dict[str, tf.Tensor], axes: dict[str, int]) -> dict[str, tf.
         # The trace takes the signature's word for the rank, and would fold the check away.
         values = tf.raw_ops.PlaceholderWithDefault(input=inputs[name], shape=None)
         shape, found = tf.shape(values), tf.rank(values)
-        with _asserted(found <= 1 if rank == 1 else found == rank, wrong_axes(name, rank), shape):
+        with asserted(found <= 1 if rank == 1 else found == rank, wrong_axes(name, rank), shape):
             values = tf.reshape(values, [-1] if rank == 1 else [shape[axis] for axis in range(rank)])
         for other in shaped:
             shared = shared_axes(name, other)
             agree = tf.reduce_all(tf.shape(values)[:shared] == tf.shape(shaped[other])[:shared])
-            with _asserted(agree, unequal_shapes(other, name), tf.shape(shaped[other]), shape):
+            with asserted(agree, unequal_shapes(other, name), tf.shape(shaped[other]), shape):
                 values = tf.identity(values)
         shaped[name] = values
     return dict(zip(shaped, tf.tuple(list(shaped.values())), strict=True))  # No input is read before all are checked.
 
 
-def _asserted(condition: tf.Tensor, *message: str | tf.Tensor) -> AbstractContextManager[None]:
+def asserted(condition: tf.Tensor, *message: str | tf.Tensor) -> AbstractContextManager[None]:
     return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=list(message), summarize=16)])

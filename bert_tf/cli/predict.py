@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
+import re
 import shutil
 import sys
 import tempfile
@@ -19,7 +21,7 @@ from bert_tf.cli.evaluate import found_model, loaded
 from bert_tf.cli.files import TEST, check_not_input, describe, naming_lines, one_source
 from bert_tf.cli.tables import TableFormat, table_format
 from bert_tf.errors import InputError, RowError, counted, listing, log, muted, printable
-from bert_tf.readers.cells import Cell, spelt
+from bert_tf.readers.cells import Cell, is_blank, spelt
 from bert_tf.readers.layouts import read_examples
 from bert_tf.readers.reading import Reading
 from bert_tf.readers.sources import Example, Source
@@ -31,6 +33,7 @@ from bert_tf.schema.metrics import warn_of_truncation
 from bert_tf.schema.task import Task
 
 _FIRST_ROWS = 16  # So that the first answers come at once.
+_HEADER = re.compile(r'\ufeff?[\w" .-]{0,40}([,;\t][\w"][\w" .-]{0,40})+\r?\n')  # Prose has a space after its commas.
 
 
 def predict(values: flags.FlagValues) -> None:
@@ -67,12 +70,32 @@ def _opened(values: flags.FlagValues, task: Task) -> Iterator[Reading]:
     if values.text:
         yield _typed(values.text, values.text_pair or [], task)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        if (path := values.data) in (None, "-"):  # The readers look at a file's start before they read it.
-            with (path := Path(folder, "stdin.txt")).open("wb") as copy:
-                shutil.copyfileobj(sys.stdin.buffer, copy)
-        source = dataclasses.replace(one_source(str(path), TEST, values, task), keeps_cells=bool(values.out))
+    with _stdin_as_file() if values.data in (None, "-") else contextlib.nullcontext(values.data) as path:
+        source = dataclasses.replace(one_source(path, TEST, values, task), keeps_cells=bool(values.out))
         yield read_examples(task.layout, source, labelled=False)
+
+
+@contextlib.contextmanager
+def _stdin_as_file() -> Iterator[str]:
+    """The readers look at a file's start before they read it. Messages call the copy "stdin"."""
+
+    def renamed(record: logging.LogRecord) -> bool:
+        record.msg, record.args = record.getMessage().replace(path, "stdin"), ()
+        return True
+
+    with tempfile.TemporaryDirectory() as folder:
+        first = sys.stdin.buffer.readline()
+        path = f"{folder}/stdin.{'csv' if _HEADER.fullmatch(first.decode(errors='ignore')) else 'txt'}"
+        with Path(path).open("wb") as copy:
+            copy.write(first)
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+        log.addFilter(renamed)
+        try:
+            yield path
+        except InputError as error:
+            raise InputError(str(error).replace(path, "stdin")) from None
+        finally:
+            log.removeFilter(renamed)
 
 
 def _typed(texts: list[str], seconds: list[str], task: Task) -> Reading:
@@ -125,6 +148,8 @@ def _write_table(found: FoundModel, reading: Reading, format: TableFormat, path:
             cells = _cells(answer, task, format.holds_lists)
             if not number:
                 yield list(_unique([*(given or reading.titles)], list(cells)))
+            if example.cells is not None and all(map(is_blank, example.cells)):  # It only spaces the others out.
+                cells = dict.fromkeys(cells)
             yield [*(given.values() if example.cells is None else example.cells), *cells.values()]
 
     with storage.local_file(path) as staged:

@@ -47,6 +47,8 @@ def inert(text: str) -> str:
 def _text(cell: Cell) -> str:
     if isinstance(cell, list | dict | np.ndarray):
         return _json(cell).decode()
+    if isinstance(cell, datetime.datetime) and cell == datetime.datetime.combine(cell, datetime.time()):
+        return str(cell.date())  # A workbook has no dates without a time.
     return "" if cell is None else _whole(cell if isinstance(cell, str) else str(cell))
 
 

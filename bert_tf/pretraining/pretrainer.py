@@ -210,7 +210,13 @@ class Pretrainer(Trainer):
         self.outcome = Outcome(scores.before, scores.scores, kept_step)
         self.outcome.log()
         data = {"tokens": profile.tokens, "fingerprint": text.checksum}
-        self.record_run("pretrain", recipe, data, scores.scores, scores.curves())
+        self.record_run(
+            "pretrain",
+            dataclasses.replace(recipe, sentence_task=recipe.pair_task),
+            data,
+            scores.scores,
+            scores.curves(),
+        )
         return history
 
     @on_this_host

@@ -113,11 +113,11 @@ def _class_names(feature: Cell) -> list[str]:
 def _open_xlsx(source: Source) -> Rows:
     import openpyxl
 
-    def sheets() -> Iterator["ReadOnlyWorksheet"]:
+    def sheets(data_only: bool = True) -> Iterator["ReadOnlyWorksheet"]:
         with storage.reading(source.path) as file:
             try:
                 with warnings.catch_warnings(action="ignore"):  # About styles and other parts that it does not read.
-                    book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+                    book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
             except (zipfile.BadZipFile, KeyError, SyntaxError) as error:
                 raise InputError(f"{source.path} is not a whole xlsx workbook: {error}") from error
             yield from book.worksheets
@@ -146,6 +146,22 @@ def _open_xlsx(source: Source) -> Rows:
     if filled and len(chosen) != 1:
         raise InputError(f"{source.path}: give --sheet one of: {listing(filled)}")
     notes = [f"The sheet is {quoted(chosen[0])}, of: {listing(filled)}."] if len(filled) > 1 else []
+
+    def start(data_only: bool) -> list[tuple[Cell, ...]]:
+        found = (
+            sheet.iter_rows(max_row=SAMPLE_ROWS, values_only=True)
+            for sheet in sheets(data_only)
+            if sheet.title in chosen
+        )
+        return list(itertools.chain.from_iterable(found))
+
+    both = zip(start(data_only=True), start(data_only=False), strict=True) if source.keeps_cells else ()
+    for line, (values, formulas) in enumerate(both, 1):
+        if any(value is None and formula is not None for value, formula in zip(values, formulas, strict=True)):
+            notes.append(
+                f"Formulas with no saved value, as in row {line}, are read as empty; save it in a spreadsheet."
+            )
+            break
     return Rows(lambda: (row for sheet in sheets() if sheet.title in chosen for row in rows(sheet)), notes=notes)
 
 

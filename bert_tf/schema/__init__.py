@@ -50,7 +50,9 @@ OWN_MODEL = "own"  # The "task" in the export of a caller's own Keras model.
 
 def task_row(name: str) -> TaskRow:
     if name == OWN_MODEL:
-        raise InputError("this is the export of a Keras model of your own; serve it, or use tf.saved_model.load")
+        raise InputError(
+            "this is the export of a Keras model of your own; call its :predict, or use tf.saved_model.load"
+        )
     if name not in TASKS:
         raise InputError(f'"{name}" is not one of the tasks of this release: {listing(TASKS)}')
     return TASKS[name]

@@ -17,7 +17,7 @@ from bert_tf.modeling.encoder import frozen
 from bert_tf.modeling.layers import Dropout
 from bert_tf.runtime.predictor import Verbosity
 from bert_tf.schema import check_unlabelled
-from bert_tf.schema.inputs import Columns, Inputs
+from bert_tf.schema.inputs import Columns, Inputs, row_count
 from bert_tf.schema.labels import LabelledData
 from bert_tf.settings import Settings
 from bert_tf.tasks.defaults import for_rows, resumed_recipe, starting_recipe
@@ -241,7 +241,8 @@ class FineTuning:
         kind = "distill" if self._loss.settings()["teacher"] else "finetune"
         curves = _validation_curves(history, plan)
         last = {name.removeprefix("val_"): points[-1][1] for name, points in curves.items()}
-        model.record_run(kind, recipe, _described(data), scores.scores if scores else last, curves)
+        more = {"unlabelled_rows": row_count(self._unlabelled)} if self._unlabelled else {}
+        model.record_run(kind, recipe, _described(data) | more, scores.scores if scores else last, curves)
         return history
 
     def _fitted_to(self, found: EpochSummary, fits_head: bool) -> Recipe:

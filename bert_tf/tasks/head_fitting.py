@@ -92,7 +92,7 @@ class HeadFitting:
         for weight, values in zip(model.head.dense.weights, found.head, strict=True):
             weight.assign(values)
         log.info(
-            "The unlabelled texts took the head's cross-validated accuracy from %.3f to %.3f.",
+            "The unlabelled texts are used. They take the head's cross-validated accuracy from %.3f to %.3f.",
             *(found.accuracy_without, found.accuracy),
         )
         return found.logits
@@ -165,7 +165,7 @@ class _HeadReader:
             return model.head.inputs(model.encode(group, Dropout()), group)
 
         def of_batch(batch: Features) -> tf.Tensor:
-            return in_length_groups(of_group, batch, model.encoder.config.hidden_size)
+            return in_length_groups(of_group, batch, model.head.dense.kernel.shape[0])
 
         if self._read is None:
             specs = {name: tf.TensorSpec([None] * each.ndim, each.dtype) for name, each in features.items()}

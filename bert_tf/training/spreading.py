@@ -59,7 +59,7 @@ def spread_labels(labelled: Sample, unlabelled: np.ndarray, classes: int) -> Spr
     )
     gains = _chance_of_truth(mixed) - _chance_of_truth(without)
     kernel, bias = (np.mean(pair, axis=0) for pair in zip(*both_heads(np.arange(count)), strict=True))
-    helps = gains.mean() > 2 * gains.std() / np.sqrt(len(gains))
+    helps = gains.mean() > 2 * gains.std() / np.sqrt(len(gains)) and _accuracy(mixed) >= _accuracy(without)
     return Spread((kernel, bias), bool(helps), mixed, _accuracy(without), _accuracy(mixed))
 
 

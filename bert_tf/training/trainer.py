@@ -222,7 +222,8 @@ class Trainer(WholeBatchModel):
     def record_run(self, kind: str, recipe: StepRecipe, data: Settings, scores: Scores, curves: Curves) -> None:
         """Add the run that has just ended to the model's provenance. `curves` are those on held-out data."""
         steps = int(self.optimizer.iterations.numpy())
-        settings = {name: value for name, value in recipe.deciding().items() if name != "size"}  # That may be a path.
+        # A size may be a path.
+        settings = {name: value for name, value in recipe.deciding().items() if name != "size" and value is not None}
         settings |= json.loads(self._compiled_with) if self.has_own_optimizer() else {}
         run = {"kind": kind, "steps": steps, "settings": settings | {"seed": self.step_settings.seed}, "data": data}
         self.encoder.provenance = self.provenance.after(

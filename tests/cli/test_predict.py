@@ -53,6 +53,17 @@ def test_a_table_comes_out_with_its_own_columns_and_the_answers(command, trained
         assert {cell.data_type for row in openpyxl.load_workbook("out.xlsx").active for cell in row} == {"s", "n", "b"}
 
 
+def test_a_workbooks_dates_spacer_rows_and_unsaved_formulas(command, lite):
+    sheet = (book := openpyxl.Workbook()).active
+    for row in (["text", "day", "sum"], ["my parcel", datetime.date(2026, 3, 1), "=1+1"], [], ["my password", None, 2]):
+        sheet.append(row)
+    book.save("in.xlsx")
+    command(f"predict --model {lite} --data in.xlsx --out out.csv")
+    found = READERS[".csv"]("out.csv")
+    assert (found.day.tolist(), [bool(label) for label in found.label]) == (["2026-03-01", "", ""], [True, False, True])
+    assert "Formulas with no saved value, as in row 2" in command.stderr
+
+
 @settings(max_examples=15)
 @given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=5))
 def test_any_text_survives_a_workbook(tmp_path_factory, texts):
@@ -71,7 +82,11 @@ def test_a_parquet_column_takes_the_type_of_all_its_rows(tmp_path):
 def test_texts_come_from_flags_and_from_stdin(command, trained, lite, monkeypatch):
     expected = trained.predict(["parcel", "password"])["label"].tolist()
     assert [row["label"] for row in command(f"predict --model {lite} --text parcel --text password")] == expected
-    for piped in (b"parcel\npassword\n", b'{"text": "parcel"}\n{"text": "password"}\n'):
+    for piped in (
+        b"parcel\npassword\n",
+        b'{"text": "parcel"}\n{"text": "password"}\n',
+        b"id,Beschreibung\n1,parcel\n2,password\n",
+    ):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
         assert [row["label"] for row in command(f"predict --model {lite}")] == expected
     assert subprocess.check_output([BERT_TF, "--version"], text=True).split() == ["bert-tf", version("bert-tf")]

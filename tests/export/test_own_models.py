@@ -51,6 +51,7 @@ def test_a_model_of_ones_own_trains_reloads_exports_and_answers_over_rest(own):
     outputs = server.predict(inputs=inputs)[1]["outputs"]
     assert_same({name: np.float32(values) for name, values in outputs.items()}, expected)
     assert server.predict(inputs=inputs | {"text": TEXTS[:1]})[0] == 400
+    assert "must have the shape [2]" in server.predict(inputs=inputs | {"numbers": [[1.0]] * 4})[1]["error"]
 
 
 @pytest.mark.slow
@@ -73,6 +74,16 @@ def test_a_task_model_with_a_head_of_ones_own_learns_reloads_and_exports(small, 
     assert_same(bert_tf.load(folder).predict(TEXTS), model.predict(TEXTS))
     with pytest.raises(bert_tf.InputError, match="cannot hold a head of your own"):
         model.save_pretrained(tmp_path / "folder")
+
+
+def test_a_head_of_ones_own_is_calibrated(small, sample, caplog):
+    caplog.set_level("INFO", "bert_tf")
+    model = small(bert_tf.TextClassifier, labels=sorted(set(sample[1])))
+    model.use_head(head(4))
+    model.fit(*sample, validation_split=0.2, max_steps=1, verbose=0)
+    kernel = model.head.dense.kernel.numpy()
+    np.testing.assert_array_equal(kernel, np.eye(4) * kernel[0, 0])
+    assert f"the temperature is {1 / kernel[0, 0]:.2f}" in caplog.text
 
 
 def test_a_head_that_gives_no_logits_for_the_labels_is_refused(small):
