@@ -36,6 +36,7 @@ def test_the_plain_interpreter_gives_the_models_answers(trained, folder):
         "vocab.txt",
         "tokenizer_config.json",
         "bert_tf.json",
+        "provenance.json",
     }
 
 
