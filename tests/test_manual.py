@@ -126,7 +126,7 @@ def test_the_python_examples_run(page, reader, trained, capsys):
         with Server(model_config_file="config") as server:
             [row] = server.predict(instances=[{"text": "Where is my parcel?", "orders": [3]}])[1]["predictions"]
             deep = server.rest("/v1/models/deep:predict", {"inputs": TEXTS})[1]["outputs"]["probabilities"]
-        for name, values in names["model"](names["x"]).items():
+        for name, values in names["model"].predict(names["x"], verbose=0).items():
             np.testing.assert_allclose(row[name], values[0], atol=1e-4)
         np.testing.assert_allclose(deep, names["classifier"].predict(TEXTS)["probabilities"], atol=1e-4)
     elif page == "models":

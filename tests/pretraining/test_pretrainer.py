@@ -86,7 +86,9 @@ def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
 
     def reference(kind, config, tensors):
         built = kind(
-            transformers.ElectraConfig(**vars(config) | {"model_type": "electra", "embedding_size": 16})
+            transformers.ElectraConfig(
+                **vars(config) | {"model_type": "electra", "embedding_size": 16, "layer_types": None}
+            )
         ).eval()
         built.load_state_dict({name: tensors[name.removeprefix("electra.")] for name in built.state_dict()})
         return built
