@@ -238,7 +238,7 @@ def lite_tokenizer(trained_folder):
 def test_a_text_in_chunks_has_the_pieces_that_it_has_whole(lite_tokenizer, text):
     whole = lite_tokenizer.split(text)
     with mock.patch("bert_tf.tokenization.python_tokenizer._CHUNK_CHARACTERS", 5):
-        found = lite_tokenizer.all_pieces(text.encode())
+        found = lite_tokenizer.with_offsets(text.encode())
     assert (found.ids.tolist(), list(zip(found.start, found.end, strict=True))) == (whole.ids, whole.offsets)
     assert (found.starts_word.cumsum() - 1).tolist() == whole.word_ids
 
