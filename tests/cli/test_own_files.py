@@ -50,6 +50,7 @@ def test_finetune_trains_the_model_that_the_file_means(command, speck, name, opt
     assert said in command.stderr
 
 
+@pytest.mark.slow
 def test_a_tagger_learns_spans_and_its_answers_can_be_trained_on(command, tmp_path):
     data = CASES / "doccano_spans.jsonl"
     [trained] = command(

@@ -95,6 +95,7 @@ def test_two_workers_match_one_after_one_is_killed(command, corpus_file, size_fi
         np.testing.assert_allclose(two[name], one[name], atol=2e-4)
 
 
+@pytest.mark.slow
 def test_xla_compiles_the_whole_step_once_for_each_length(corpus, size_file, tmp_path):
     flags = [f"--corpus={corpus.folder}", f"--size={size_file}", f"--out={tmp_path}/out", "--xla", "--batch_size=4"]
     flags += ["--max_steps=8", "--short_length=16", "--max_length=32", "--long_fraction=0.5"]

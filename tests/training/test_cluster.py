@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import safetensors.numpy
 import tensorflow as tf
 
@@ -12,6 +13,7 @@ from tests.resources import free_ports
 from tests.training import cluster
 
 
+@pytest.mark.slow
 def test_a_run_on_remote_workers_is_killed_and_resumes_to_the_weights_of_a_local_one(corpus, tmp_path):
     addresses = [f"127.0.0.1:{port}" for port in free_ports(2)]
     script, environment = [sys.executable, cluster.__file__], os.environ | {"no_proxy": "127.0.0.1,localhost"}
