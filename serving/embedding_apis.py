@@ -91,7 +91,7 @@ async def _embed(servable: Servable, request: Json, run: Run) -> Callable[[], by
     if not (normalizes := _field(request, "normalize", bool, True)) and servable.stamp["normalize"]:
         raise FieldError("This export always normalizes; for 'normalize': false, export it with --nonormalize")
     prompt = _prompt(servable.stamp, _field(request, "prompt_name", str, None))
-    vectors = await _embedded(servable, request, _texts(request, "inputs") + np.array([prompt], object), run)
+    vectors = await _embedded(servable, request, np.array([prompt], object) + _texts(request, "inputs"), run)
     vectors = _unit_length(vectors) if normalizes else vectors
     return lambda: to_json(vectors, [vectors])
 

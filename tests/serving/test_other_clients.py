@@ -1,7 +1,10 @@
 """OpenAI's and Text Embeddings Inference's routes with their own clients, and the playground."""
 
+import asyncio
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import huggingface_hub
 import langchain_huggingface
@@ -12,6 +15,7 @@ import pytest
 import scipy.special
 import sentence_transformers
 import torch
+from bert_tf.serving.embedding_apis import ROUTES
 
 import bert_tf
 from tests.resources import Server
@@ -107,6 +111,15 @@ def test_rerank_has_the_order_and_raw_scores_of_sentence_transformers(served):
 def test_each_route_refuses_as_its_spec_says(served, path, body, status, message):
     found, _, reply = served.raw(path, body)
     assert (found, message in reply.decode()) == (status, True)
+
+
+def test_a_named_prompt_goes_in_front_of_each_text():
+    settings = {"normalize": False, "prompts": {"query": "query: "}, "prompt": ""}
+    run = mock.AsyncMock(return_value={"embedding": np.ones((2, 4), "float32"), "truncated": np.zeros(2, bool)})
+    request = {"inputs": ["a", "b"], "prompt_name": "query"}
+    with ThreadPoolExecutor(1) as thread:  # Playwright may have a loop running in this one.
+        thread.submit(asyncio.run, ROUTES["/embed"].answer(mock.Mock(stamp=settings), request, run)).result()
+    assert run.call_args.args[1]["text"].tolist() == [b"query: a", b"query: b"]
 
 
 def test_a_proxys_name_can_be_allowed(served):
