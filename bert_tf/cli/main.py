@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import importlib.metadata
+import importlib
 import logging
 import os
 import re
@@ -44,7 +44,9 @@ def main() -> None:
         print("\n".join(f"  {key:10}{summary}" for key, (_, summary) in COMMANDS.items()))
         return
     if name == "--version":
-        print(f"bert-tf {importlib.metadata.version('bert-tf')}")
+        from importlib.metadata import version
+
+        print(f"bert-tf {version('bert-tf')}")
         return
     start_log()
     try:

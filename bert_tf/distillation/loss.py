@@ -57,6 +57,8 @@ _DISTANCES = {
 class DistillationLoss(CompiledLoss):
     """Each of the student's blocks follows the teacher's at the same relative depth, where the head reads it."""
 
+    kind = "distill"
+
     def __init__(self, teacher: TaskModel, student: TaskModel, weights: LossWeights) -> None:
         super().__init__(student)
         self._teacher, self._weights = teacher, weights

@@ -48,7 +48,7 @@ class CorpusProfile:
         self.tokens = sum(int(part.sizes.sum()) for part in corpus.parts)
         self.samples = [part.training() for part in corpus.parts]
         self.rows = functools.cache(self._make_rows)
-        text = Text.join(self.samples)
+        self.text = text = Text.join(self.samples)
         self.unknown_share = float(np.mean(text.tokens == tokenizer.unk_id))
         sizes = np.diff(text.sentence_splits()[text.document_splits()])
         self.long_document = int(np.quantile(sizes, 0.99))

@@ -322,9 +322,7 @@ class Pretrainer(Trainer):
         texts = [(part.held_out(), most * share) for part, share in zip(profile.corpus.parts, shares, strict=False)]
         log_plan(recipe, profile, sum(len(text.tokens) for text, _ in texts))
         scored = scoring_batches(texts, self.tokenizer, recipe)
-        baseline = unigram_scores(
-            scored, Text.join(profile.samples), len(self.tokenizer.vocabulary), self._token_target
-        )
+        baseline = unigram_scores(scored, profile.text, len(self.tokenizer.vocabulary), self._token_target)
         every = recipe.evaluation_steps or math.ceil(recipe.max_steps / _EVALUATIONS)
         return HeldOutScores(lambda: self._score(scored) | baseline, every, recipe)
 
@@ -351,7 +349,7 @@ class Pretrainer(Trainer):
     def _start_new_head(self, profile: CorpusProfile) -> None:
         """From the tokens' frequencies, or a trained encoder would first be bent to learn those."""
         if self._has_new_head:
-            counts = np.bincount(Text.join(profile.samples).tokens, minlength=self.encoder.config.vocab_size) + 0.1
+            counts = np.bincount(profile.text.tokens, minlength=self.encoder.config.vocab_size) + 0.1
             self.objective.tokens.bias.assign(np.log(counts / counts.mean()))
             self._has_new_head = False
 

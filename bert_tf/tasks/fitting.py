@@ -65,6 +65,8 @@ def token_crossentropy(targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 class CompiledLoss:
     """The loss that `compile` was given, as a `StepLoss`."""
 
+    kind = "finetune"  # Of the run, in the model's provenance.
+
     def __init__(self, model: "TaskModel") -> None:
         self.model = model
 
@@ -238,11 +240,10 @@ class FineTuning:
 
         if head.calibrate(data, repeat) and scores and scores.data:
             scores.scores = model.validate(scores.data)
-        kind = "distill" if self._loss.settings()["teacher"] else "finetune"
         curves = _validation_curves(history, plan)
         last = {name.removeprefix("val_"): points[-1][1] for name, points in curves.items()}
         more = {"unlabelled_rows": row_count(self._unlabelled)} if self._unlabelled else {}
-        model.record_run(kind, recipe, _described(data) | more, scores.scores if scores else last, curves)
+        model.record_run(self._loss.kind, recipe, _described(data) | more, scores.scores if scores else last, curves)
         return history
 
     def _fitted_to(self, found: EpochSummary, fits_head: bool) -> Recipe:

@@ -129,7 +129,8 @@ def test_each_objective_learns_goes_on_from_its_folder_and_classifies(pretrainer
     model = pretrainer(**settings)
     history = model.fit(corpus, max_steps=30, verbose=False).history
     assert history["val_perplexity"][-1] < 0.9 * history["val_perplexity"][0]
-    assert 0 <= history[f"val_{metric}"][-1] < 1
+    accuracy = history[f"val_{metric}"][-1]
+    assert accuracy < 1 and (accuracy > 0 or metric == "sbo_accuracy")  # In 30 steps, only its loss falls.
     losses = history[metric.replace("accuracy", "loss")]
     assert metric == "sop_accuracy" or np.mean(losses[-5:]) < np.mean(losses[:5])  # Order takes longer to learn.
     model.save_pretrained(tmp_path)

@@ -156,7 +156,7 @@ def test_a_large_files_encoding_shows_only_near_its_end(tmp_path):
         ("text,label\n" + "Plain enough,a\n" * 80_000 + "A £5 café tip,b\n").encode("cp1252")
     )
     *_, last = read_examples("classify", Source(tmp_path / "data.csv"))
-    assert last[:3] == (80_002, ("A £5 café tip",), "b")
+    assert last == (80_002, ("A £5 café tip",), "b", None, None)
 
 
 @pytest.mark.parametrize(
