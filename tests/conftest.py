@@ -27,14 +27,23 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )
 
+# Grappler, and a Python stack for each op, are a third of a short run. Commands in a process of their own have both.
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+tf_stack = importlib.import_module("tensorflow.python.util.tf_stack")
+tf_stack.extract_stack = functools.cache(tf_stack.extract_stack)
+
 atexit.register(gc.unfreeze)  # Or libraries report what `_frozen_heap` holds as leaks.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest files start first and the shortest last, so that both processes end together."""
+    for item in items:
+        if (mark := item.get_closest_marker("slow_except")) and not any(word in item.callspec.id for word in mark.args):
+            item.add_marker(pytest.mark.slow)
+    # The longest files start first and the shortest last, so that both processes end together.
     first = ("test_manual.py", "test_every_task.py")
     items.sort(
         key=lambda item: (item.path.name not in first, item.path.parent.name in ("readers", "schema", "serving"))

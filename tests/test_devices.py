@@ -58,6 +58,7 @@ def unusable_card(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.slow
 def test_an_unusable_card_stops_a_command_until_the_cpu_is_chosen(unusable_card, command, exported, monkeypatch):
     line = f"finetune --model {TINY} --train {SAMPLE} --out out --max_steps 1 --precision float32"
     for start in (lambda: command(line), lambda: Servable("m", 1, exported, ServerSettings())):
@@ -94,6 +95,7 @@ def has_gpu_kernel(node):
     return any(each.device_type in ("GPU", "DEFAULT") and all(map(allows, each.constraint)) for each in found)
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs the GPU kernels' registrations")
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_every_op_of_the_padding_free_step_has_a_gpu_kernel(small, precision):

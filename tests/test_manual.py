@@ -59,6 +59,7 @@ def test_every_example_is_in_a_language_that_is_run():
     assert fences == {"sh", "python", "text"}  # The last is output.
 
 
+@pytest.mark.slow_except("tasks")
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_the_shell_examples_run(page, reader, tmp_path, corpus):
     grpc_port, rest_port, *workers = free_ports(4)
@@ -102,6 +103,7 @@ print(json.dumps(bert_tf.LiteModel("models/lite").predict({TEXTS!r})["probabilit
         np.testing.assert_allclose(found, bert_tf.load(Path("runs/student")).predict(TEXTS)["probabilities"], atol=0.02)
 
 
+@pytest.mark.slow_except("README", "python", "recipes", "serving")
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_examples_run(page, reader, trained, capsys):
     [label], names = trained.predict(["Where is my parcel?"])["label"], {}

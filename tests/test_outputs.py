@@ -104,6 +104,7 @@ def test_a_full_disk_gives_one_error_and_leaves_what_was_there(model, written, t
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_run_holds_its_folder_and_resumes_after_sigterm_in_its_last_save(written, tmp_path, monkeypatch, capsys):
     (out := tmp_path / "out").mkdir()
     (out / "train.log").write_text("mine")
@@ -129,6 +130,7 @@ def test_a_run_holds_its_folder_and_resumes_after_sigterm_in_its_last_save(writt
     assert (out / "train.log").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_models_and_exports_go_to_and_come_from_urls(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     root = f"ram://{uuid.uuid4().hex}"

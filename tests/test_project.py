@@ -11,6 +11,7 @@ import bert_tf
 from tests.resources import FOLDERS, ROOT, copy_source
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_all_the_source_under_one_name(tmp_path):
     source = copy_source(tmp_path / "source")
     expected = {
@@ -24,6 +25,7 @@ def test_the_wheel_holds_all_the_source_under_one_name(tmp_path):
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
 
 
+@pytest.mark.slow_except("bert_tf/__init__", "regress", "embed", "loading", "encoder")
 @pytest.mark.parametrize(
     "file",
     [str(file.relative_to(ROOT)) for file in sorted((ROOT / "bert_tf").rglob("*.py")) if ">>>" in file.read_text()],

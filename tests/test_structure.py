@@ -22,6 +22,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_task_is_two_files_and_one_row(tmp_path, monkeypatch):
     package = installed_copy(tmp_path / "source") / "bert_tf"
     shutil.copy(ROOT / "tests/toy_task/schema.py", package / "schema/count.py")

@@ -50,6 +50,12 @@ def open_tensors(folder: Path) -> Tensors:
     raise InputError(f"{folder} has neither model.safetensors, {PYTORCH_WEIGHTS} nor a TF1 checkpoint")
 
 
+def _is_old_pytorch(path: Path) -> bool:
+    """Before 1.6, a file began with a pickle of PyTorch's magic number."""
+    with path.open("rb") as file:
+        return 0x1950A86A20F9469CFC6C.to_bytes(10, "little") in file.read(32)
+
+
 def _open_pytorch(path: Path) -> Tensors:
     """It is a pickle, which could run any code. PyTorch's `weights_only` loader builds tensors, and nothing else."""
     try:
@@ -62,7 +68,7 @@ def _open_pytorch(path: Path) -> Tensors:
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # A cut file raises any of several.
-        if "zipfile format" in str(error):
+        if "zipfile format" in str(error) and _is_old_pytorch(path):
             raise InputError(
                 f"{path} has the format from before PyTorch 1.6, which PyTorch {torch.__version__} cannot read safely."
                 " If you trust it, load it with weights_only=False and save it again"

@@ -16,6 +16,7 @@ def results(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_finetune_export_and_evaluate_agree_and_a_seed_repeats(tmp_path):
     (tmp_path / "recipe.toml").write_text("learning_rate = 1e-3\nmax_steps = 99\nbatch_size = 16")
     finetune = ["finetune", "--model", TINY, "--train", SAMPLE, "--dev", SAMPLE, "--config", tmp_path / "recipe.toml"]
@@ -32,6 +33,7 @@ def test_finetune_export_and_evaluate_agree_and_a_seed_repeats(tmp_path):
     assert scored == pytest.approx({name: trained[name] for name in names}, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_predict_prints_a_line_for_each_row_in_order(trained, trained_folder, sample, tmp_path):
     texts = sample[0] * 3
     (tmp_path / "texts.txt").write_text("\n".join(texts))
@@ -43,6 +45,7 @@ def test_predict_prints_a_line_for_each_row_in_order(trained, trained_folder, sa
     assert [row["score"] for row in rows] == pytest.approx(expected["score"], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file_labels", "model_labels"),
     [("0123", ["account", "billing", "delivery", "returns"]), ("1234", ["1", "2", "3", "4"])],
@@ -55,6 +58,7 @@ def test_integer_labels_keep_the_models_names_only_if_they_index_them(
     assert bert_tf.load(tmp_path / "run").labels == model_labels
 
 
+@pytest.mark.slow_except("absent.csv", "typo", "this flag", "Did you mean")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -210,6 +210,7 @@ def test_a_shard_that_lost_records_before_its_part_was_finished_is_written_again
     assert bert_tf.prepare(corpus_file, sharded, corpus.tokenizer)["tokens"] == corpus.tokens
 
 
+@pytest.mark.slow
 def test_a_process_exits_when_a_shard_fails_while_batches_are_being_made(corpus, size_file):
     script = f"""
 import sys, time, bert_tf

@@ -30,6 +30,7 @@ def stored(folder="run"):
     return json.loads(Path(folder, "bert_tf.json").read_text())
 
 
+@pytest.mark.slow_except("labelstudio")
 @pytest.mark.parametrize(
     ("name", "options", "settings", "said"),
     [
@@ -72,6 +73,7 @@ def test_a_tagger_learns_spans_and_its_answers_can_be_trained_on(command, tmp_pa
     assert "Training on 7 examples" in command.stderr
 
 
+@pytest.mark.slow
 def test_a_published_tagger_reads_named_integers_and_offsets_as_the_file_has_them(command):
     [scored] = command(
         f"evaluate --model {NER} --data {CASES}/hf_int_ner_tags.parquet --data {CASES}/hf_named_ner_tags.jsonl"
@@ -82,6 +84,7 @@ def test_a_published_tagger_reads_named_integers_and_offsets_as_the_file_has_the
     assert (spaced[0]["start"], broken["start"]) == ([3, 16], [25, 38])
 
 
+@pytest.mark.slow
 def test_an_answers_offset_counts_windows_line_ends(command):
     [answer] = command(f"predict --model {SQUAD} --data {CASES}/crlf_qa.csv")
     assert answer["start"] == 60
@@ -124,6 +127,7 @@ def test_a_second_model_or_file_is_refused_not_dropped(command):
         command("finetune --model A --train a --train b --out run")
 
 
+@pytest.mark.slow
 def test_a_label_with_control_characters_stays_text(command, speck, tmp_path):
     odd = "a\x1b[2J\x08\nb"
     rows = [{"text": f"Text number {row}", "label": label} for row, label in enumerate([odd, "plain", "plain"])]
@@ -138,6 +142,7 @@ def test_a_label_with_control_characters_stays_text(command, speck, tmp_path):
     assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
 
 
+@pytest.mark.slow
 def test_a_class_may_be_named_like_a_split(command, speck, tmp_path):
     shutil.copytree(CASES / "folder_per_class/train/pos", tmp_path / "texts/training")
     shutil.copytree(CASES / "folder_per_class/train/neg", tmp_path / "texts/devices")

@@ -92,6 +92,7 @@ def test_texts_come_from_flags_and_from_stdin(command, trained, lite, monkeypatc
     assert subprocess.check_output([BERT_TF, "--version"], text=True).split() == ["bert-tf", version("bert-tf")]
 
 
+@pytest.mark.slow
 def test_a_run_and_its_export_record_what_made_them(command, sample, lite, tmp_path):
     [scores] = command(f"finetune --model {TINY} --train {SAMPLE} --dev {SAMPLE} --out {tmp_path}/run --max_steps 2")
     record = json.loads((tmp_path / "run/provenance.json").read_text())

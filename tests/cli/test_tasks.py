@@ -47,6 +47,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow_except("tag")
 @pytest.mark.parametrize("task", FILES)
 def test_the_file_settles_the_task_and_all_commands_agree(command, tmp_path, task):
     name, content, metric, first_row = FILES[task]
@@ -65,6 +66,7 @@ def test_the_file_settles_the_task_and_all_commands_agree(command, tmp_path, tas
         assert command(f"evaluate --model run --data {name} --document_context")[0]["examples"] == 1
 
 
+@pytest.mark.slow
 def test_any_model_embeds_fills_masks_and_gives_features(command, tmp_path):
     (tmp_path / "texts.txt").write_text("Paris is the [MASK] of France.\nHello, world\n")
     options = f"predict --model {TINY} --data texts.txt"
@@ -73,6 +75,7 @@ def test_any_model_embeds_fills_masks_and_gives_features(command, tmp_path):
     assert command(f"{options} --task features")[1]["words"] == ["Hello", ",", "world"]
 
 
+@pytest.mark.slow
 def test_glue_scores_both_dev_sets_and_writes_a_submission(command, tmp_path):
     (tmp_path / "MNLI").mkdir()
     rows = [
@@ -134,6 +137,7 @@ def test_a_mistake_stops_finetune_before_it_trains(command, tmp_path, content, o
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_an_embedder_is_measured_on_the_texts_of_a_classifiers_file(command, tmp_path):
     (tmp_path / "a.csv").write_text("text,label\nA fine film,1\nA dull one,0\nNot bad,1\n")
     [printed] = command(f"export --model {TINY} --task embed --format tflite --precision int8 --data a.csv --out lite")

@@ -25,6 +25,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow_except("regress")
 @pytest.mark.parametrize("name", CASES)
 def test_a_new_student_learns_each_task_from_labelled_and_unlabelled_rows(small, name):
     settings, x, y, output = CASES[name]
@@ -59,6 +60,7 @@ def test_the_loss_is_hintons(trained, sample, small):
     assert float(loss) == pytest.approx(float(0.75 * 9 * soft + 0.25 * hard), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_hidden_states_add_nothing_to_the_loss_of_a_copy_of_the_teacher_but_do_to_anothers(trained, sample):
     def hidden_loss(blocks):
         student = student_for(trained, blocks)
@@ -70,6 +72,7 @@ def test_hidden_states_add_nothing_to_the_loss_of_a_copy_of_the_teacher_but_do_t
     assert hidden_loss([2, 1]) > 0.05
 
 
+@pytest.mark.slow
 def test_micro_batches_give_the_update_of_the_whole_batch(small):
     settings, x, y, _ = CASES["tag"]
     teacher, found = small(bert_tf.TokenTagger, 2, 0.0, **settings), []
@@ -79,6 +82,7 @@ def test_micro_batches_give_the_update_of_the_whole_batch(small):
     np.testing.assert_allclose(*found, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_asked_once_teaches_as_one_that_is_asked_at_each_step(small, monkeypatch, caplog):
     # The same words on either side of the cut between a pair's texts, a row that comes twice, and several lengths.
     x = [("a b", "c"), ("a", "b c"), ("a b", "c"), *((text, "why") for text in SHORT)]
@@ -114,6 +118,7 @@ def test_an_unfit_student_or_teacher_is_refused(trained, small):
         bert_tf.distill(small(bert_tf.TextEmbedder), 1, TEXTS)
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_model_folder_and_compares_the_two(trained, trained_folder, sample, tmp_path):
     (unlabelled := tmp_path / "more.txt").write_text("\n".join(text.upper() for text in sample[0][:40]))
     flags = ["--student=1", "--train", SAMPLE, "--dev", SAMPLE, "--unlabelled", unlabelled, "--learning_rate=1e-3"]

@@ -62,6 +62,7 @@ def test_the_playground_has_a_field_for_each_of_its_inputs(own, page):
     assert playground.ask(page, "one") == "error"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow(bert_tf.TextClassifier, bert_tf.TokenTagger))
 def test_a_task_model_with_a_head_of_ones_own_learns_reloads_and_exports(small, tmp_path, kind):
     model = small(kind, labels=["O", "B-X"])

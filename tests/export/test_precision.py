@@ -70,6 +70,7 @@ def test_it_answers_through_the_cpp_loader(reduced):
     np.testing.assert_allclose(json.loads(found), expected, atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_host_without_its_instructions_is_told(reduced, monkeypatch, caplog):
     folder, precision = reduced
     monkeypatch.setattr(hardware, "_cpu_features", lambda: frozenset(["sse2"]))
@@ -82,6 +83,7 @@ def test_a_host_without_its_instructions_is_told(reduced, monkeypatch, caplog):
         assert "needs a CPU with avx512_bf16 or amx_bf16" in caplog.text
 
 
+@pytest.mark.slow
 def test_outlier_channels_do_not_ruin_int8(sample, tmp_path):
     """The model computes the same, but a few channels of each dense layer's input are 100 times as large."""
     model = bert_tf.TextEmbedder.from_pretrained(TINY)
@@ -96,6 +98,7 @@ def test_outlier_channels_do_not_ruin_int8(sample, tmp_path):
     assert ops_of(GraphModel(folder)).count("_QuantizedMatMul") >= 2 * 10
 
 
+@pytest.mark.slow
 def test_an_export_that_loses_too_much_is_refused(sample, tmp_path):
     model = bert_tf.TextEmbedder.from_pretrained(TINY)
     with pytest.raises(bert_tf.InputError, match=r"its agreement is .* raise max_loss"):
@@ -126,6 +129,7 @@ def test_without_labels_the_loss_is_the_share_of_changed_answers(trained, sample
     assert measured["loss"] == pytest.approx(1 - kept)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_measurement(trained_folder, tmp_path):
     done = bert_tf_command("export", "--model", trained_folder, "--out", tmp_path, "--precision=int8", "--data", SAMPLE)
     printed = json.loads(done.stdout)
@@ -133,6 +137,7 @@ def test_the_command_prints_the_measurement(trained_folder, tmp_path):
     assert hardware.cpu_has(printed["cpu_features"])
 
 
+@pytest.mark.slow
 def test_tflite_keeps_in_float_the_layer_that_int8_would_ruin(tmp_path):
     model = bert_tf.load(TINY, task="embed")
     block, factors = model.encoder.blocks[0], np.where(np.arange(512) < 4, 3000, 1).astype("float32")

@@ -85,6 +85,7 @@ def test_huge_texts_are_answered_from_their_start(graph):
     np.testing.assert_allclose(found["probabilities"][0], found["probabilities"][-1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_pair_model_takes_two_texts_and_versions_count_up(tmp_path):
     model = bert_tf.TextClassifier.from_pretrained(TINY, labels=["same", "other"], pairs=True)
     (tmp_path / "0007").mkdir()
@@ -168,6 +169,7 @@ def test_it_answers_under_tensorflow_2_20(trained, exported):
     np.testing.assert_allclose(answers, [trained.predict(TEXTS)["probabilities"]] * 2, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_labels_whose_scores_tie_do_not_fail_the_export(tmp_path):
     labels = [f"label {number}" for number in range(1000)]
     model = bert_tf.MultiLabelClassifier.from_pretrained(TINY, labels=labels, threshold=0.01)

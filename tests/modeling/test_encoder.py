@@ -34,6 +34,7 @@ def run_transformers(model, inputs):
     return model(input_ids=ids, token_type_ids=segments, attention_mask=mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [TINY, UNCASED])
 def test_hidden_states_match_transformers(name, inputs):
     expected = run_transformers(transformers.BertModel.from_pretrained(name), inputs)
@@ -157,6 +158,7 @@ def test_dropped_cells_are_spread_like_independent_draws():
     assert squares.mean() == pytest.approx(0.1**4, rel=0.35)
 
 
+@pytest.mark.slow
 def test_the_encoder_trains_and_reloads_inside_a_users_functional_model(inputs, tmp_path):
     symbols = {name: keras.Input((None,), dtype=str(values.dtype), name=name) for name, values in inputs.items()}
     encoder = bert_tf.BertEncoder.from_pretrained(TINY)

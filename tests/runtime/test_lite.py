@@ -64,6 +64,7 @@ def real(features, name):
     ]
 
 
+@pytest.mark.slow_except("bert")
 @given(lengths=st.lists(st.integers(0, 20), min_size=1, max_size=2), max_length=st.integers(8, 30))
 def test_it_lays_out_and_truncates_rows_as_the_graph_does(twins, lengths, max_length):
     graph, python = twins
@@ -78,6 +79,7 @@ def test_it_lays_out_and_truncates_rows_as_the_graph_does(twins, lengths, max_le
     assert real(graph.with_segments(features), "segment_ids") == [segments] or len(texts) == 1
 
 
+@pytest.mark.slow_except("bert")
 @given(asked=st.integers(0, 20), count=st.integers(0, 60), max_length=st.integers(8, 30))
 def test_its_windows_over_a_context_are_the_graphs(twins, asked, count, max_length):
     graph, python = twins
@@ -89,6 +91,7 @@ def test_its_windows_over_a_context_are_the_graphs(twins, asked, count, max_leng
     assert rows == list(zip(real(features, "token_ids"), real(features, "segment_ids"), strict=True))
 
 
+@pytest.mark.slow_except("bert")
 @given(count=st.integers(0, 60), max_length=st.integers(8, 30))
 def test_each_word_is_read_once_from_the_same_window_as_in_the_graph(twins, count, max_length):
     graph, python = twins
@@ -112,6 +115,7 @@ def test_a_rows_answer_does_not_depend_on_the_rows_around_it(lite, sample, lengt
     np.testing.assert_allclose(lite.predict(texts * copies)["probabilities"], alone * copies, atol=1e-5)
 
 
+@pytest.mark.slow_except("int8")
 @pytest.mark.parametrize(("precision", "share", "tolerance"), [("float16", 0.52, 0.005), ("int8", 0.3, 0.05)])
 def test_a_lower_precision_is_smaller_and_measured(trained, sample, folder, tmp_path, precision, share, tolerance):
     small = trained.export(tmp_path, precision, *sample, format="tflite")
@@ -130,6 +134,7 @@ def test_a_lower_precision_is_smaller_and_measured(trained, sample, folder, tmp_
     )
 
 
+@pytest.mark.slow
 def test_the_commands_export_and_evaluate_a_folder(trained, trained_folder, sample, tmp_path):
     exported = bert_tf_command("export", "--model", trained_folder, "--format=tflite", "--out", tmp_path / "lite")
     assert json.loads(exported.stdout) == {"path": str(tmp_path / "lite")}

@@ -107,6 +107,7 @@ def test_the_server_and_the_graph_refuse_a_request_before_the_encoder_runs(
         function(**{key: tf.constant(values) for key, values in inputs.items()})
 
 
+@pytest.mark.slow
 def test_an_export_has_its_checks_for_stock_tf_serving_but_predict_has_no_limit(exported):
     stock, large = GraphModel(exported, fuse=False), texts("a " * 4000, *[""] * 2999)
     for signature, inputs, message in (

@@ -42,6 +42,7 @@ def available(models):
     return [status.version for status in statuses if status.state == status.AVAILABLE]
 
 
+@pytest.mark.slow
 def test_versions_labels_and_models_change_without_a_failed_request(base_path, tmp_path):
     live, config, log = tmp_path / "live", tmp_path / "models.config", tmp_path / "log"
     shutil.copytree(base_path / "1", live / "1")

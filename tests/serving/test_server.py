@@ -210,6 +210,7 @@ def test_both_ports_are_bound_to_loopback(server):
     assert [address[-8:] for address in addresses] == ["0100007F"] * 2
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_refused(server, exported):
     for ports in ((server.port, 0), (free_ports(1)[0], server.rest_port)):
         flags = [f"--port={ports[0]}", f"--rest_api_port={ports[1]}"]

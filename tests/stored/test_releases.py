@@ -60,6 +60,7 @@ def test_a_users_own_model_around_the_encoder_gives_its_outputs(stored, expected
     np.testing.assert_allclose(outputs, expected["own"], atol=1e-4)
 
 
+@pytest.mark.slow_except("tflite")
 @pytest.mark.parametrize("kind", ["saved_models", "tflite"])
 def test_the_server_takes_old_exports(stored, expected, kind, tmp_path):
     (tmp_path / "1").symlink_to(stored / kind / "classify" / ("1" if kind == "saved_models" else ""))
@@ -69,6 +70,7 @@ def test_the_server_takes_old_exports(stored, expected, kind, tmp_path):
     assert_same(reply["outputs"], expected["classify"])
 
 
+@pytest.mark.slow_except("finetune")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_broken_off_run_ends_with_the_weights_of_that_releases_unbroken_run(stored, name):
     """`pretrain_prepared` also reads the old prepared corpus."""

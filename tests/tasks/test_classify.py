@@ -87,6 +87,7 @@ def test_an_answer_does_not_depend_on_its_batch(trained):
     assert together["truncated"].tolist() == (trained.tokenizer.tokenize(texts)["length"].numpy() > 510).tolist()
 
 
+@pytest.mark.slow
 def test_every_container_and_label_form_trains_the_same_model(make):
     expected = fitted_weights(make(), WORDS, SIGNS)
     ids = [1, 0] * 3
@@ -108,6 +109,7 @@ def test_each_epoch_has_a_new_order(make):
     assert sorted(first) == sorted(second) != first != second
 
 
+@pytest.mark.slow
 def test_pairs_train_and_predict_in_every_form(make):
     model = make()
     second = WORDS[::-1]
@@ -129,12 +131,14 @@ def test_pairs_train_and_predict_in_every_form(make):
         model.predict(WORDS)
 
 
+@pytest.mark.slow
 def test_class_weight_by_name_equals_the_same_sample_weights(make):
     by_class = fitted_weights(make(), WORDS, SIGNS, class_weight={"neg": 5})
     np.testing.assert_array_equal(by_class, fitted_weights(make(), WORDS, SIGNS, sample_weight=[1, 5] * 3))
     assert (by_class != fitted_weights(make(), WORDS, SIGNS)).any()
 
 
+@pytest.mark.slow
 def test_callbacks_validation_and_the_progress_bar(make, tmp_path, capsys):
     model = make()
     callbacks = [
@@ -163,6 +167,7 @@ def test_validation_split_holds_out_some_of_each_label(make):
     assert history["val_accuracy"] == history["accuracy"] == [0.75]
 
 
+@pytest.mark.slow
 def test_max_steps_and_steps_per_epoch_set_the_number_of_steps(make):
     model = make()
     model.fit(WORDS, SIGNS, batch_size=2, max_steps=7, verbose=0)
@@ -187,6 +192,7 @@ def test_compile_overrides_the_recipe_and_a_loss_by_name_reads_logits(make):
         model.compile(loss="binary_crossentropy")
 
 
+@pytest.mark.slow_except("way0")
 @pytest.mark.parametrize("way", [{"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 2}])
 def test_every_way_of_running_the_step_trains_the_same_model(make, way):
     model = make(dropout=0)
@@ -196,6 +202,7 @@ def test_every_way_of_running_the_step_trains_the_same_model(make, way):
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, tmp_path, monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: [])
     monkeypatch.setattr("bert_tf.hardware._cpu_features", lambda: {"avx2", "avx512f"})
@@ -216,6 +223,7 @@ def test_bfloat16_trains_where_the_cpu_has_it_and_answers_stay_float32(sample, t
     np.testing.assert_array_equal(model.predict(TEXTS)["probabilities"], expected)
 
 
+@pytest.mark.slow
 def test_a_run_that_predicts_one_class_or_cuts_texts_says_so(make, caplog):
     model = make()
     model.classifier.bias.assign([0.0, 9.0])

@@ -45,6 +45,7 @@ def test_eight_rows_a_class_beat_the_frozen_embeddings_with_honest_scores():
     assert found["calibration_error"] < 0.08
 
 
+@pytest.mark.slow_except("TextRegressor")
 @pytest.mark.parametrize(
     ("name", "output", "changes"),
     [
@@ -83,6 +84,7 @@ def test_a_head_on_mean_pooling_is_one_for_sentence_transformers_alone(
         assert more.predict(texts)["label"].tolist() == expected["label"].tolist()
 
 
+@pytest.mark.slow_except("small_model")
 @pytest.mark.parametrize(
     ("flags", "pooling", "length"),
     [("--pooling cls --max_length 64", "cls", 64), ("--config small_model", "cls", 128), ("", "mean", 512)],
@@ -94,6 +96,7 @@ def test_flags_and_recipes_override_what_the_data_suggests(flags, pooling, lengt
     assert ("Settings for this data: 1 step of 32 rows" in command.stderr) == ("--config" not in flags)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_takes_unstated_settings_from_its_checkpoint(embedder, sample, tmp_path):
     def fit(**settings):
         model = bert_tf.TextClassifier.from_pretrained(embedder, sorted(set(sample[1])))
@@ -106,6 +109,7 @@ def test_a_resumed_run_takes_unstated_settings_from_its_checkpoint(embedder, sam
     np.testing.assert_array_equal(weights_of(resumed), weights_of(whole))
 
 
+@pytest.mark.slow
 def test_long_rows_are_taken_in_parts_for_the_same_update(small, sample, monkeypatch):
     base = bert_tf.TextClassifier.parts_for
     sizes = type("Sizes", (), {"encoder": type("Encoder", (), {"config": bert_tf.BertConfig()})})
@@ -123,6 +127,7 @@ def test_long_rows_are_taken_in_parts_for_the_same_update(small, sample, monkeyp
     np.testing.assert_allclose(split[0], whole[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_where_the_rows_for_calibration_come_from(small, sample, caplog):
     caplog.set_level("INFO", "bert_tf")
     texts, labels = sample
@@ -143,6 +148,7 @@ def test_where_the_rows_for_calibration_come_from(small, sample, caplog):
     assert "not calibrated" in caplog.text
 
 
+@pytest.mark.slow
 def test_each_label_gets_a_threshold_unless_one_is_stated(sample, tmp_path):
     model = bert_tf.MultiLabelClassifier.from_pretrained(TINY, sorted(set(sample[1])))
     model.fit(*sample, validation_split=0.4, max_steps=1, seed=0, verbose=0)
@@ -155,6 +161,7 @@ def test_each_label_gets_a_threshold_unless_one_is_stated(sample, tmp_path):
             assert set(row["labels"]) == {label for label, score in scores if score >= lowest[label]}
 
 
+@pytest.mark.slow
 def test_a_published_multi_label_head_gets_thresholds_when_it_is_trained_on(sample, tmp_path):
     config = {"id2label": dict(enumerate(sorted(set(sample[1])))), "problem_type": "multi_label_classification"}
     model = bert_tf.load(write_peer_model(tmp_path, "ForSequenceClassification", **config))
@@ -162,6 +169,7 @@ def test_a_published_multi_label_head_gets_thresholds_when_it_is_trained_on(samp
     assert model.task.label_thresholds.max() < 0.5
 
 
+@pytest.mark.slow
 def test_a_threshold_answers_none_of_these_for_the_share_that_evaluate_shows(trained, trained_folder, command):
     texts = [f"{first} {second}" for first in ("refund", "parcel", "password", "cat") for second in "abcdefghij"]
     targets = np.arange(40) // 10
@@ -186,6 +194,7 @@ def test_a_threshold_answers_none_of_these_for_the_share_that_evaluate_shows(tra
     assert (printed["answered"], printed["accuracy"]) == (0.5, sum(answered) / 40)
 
 
+@pytest.mark.slow
 def test_an_added_class_is_learnt_at_once_beside_the_stored_ones(embedder, sample, tmp_path):
     texts, labels = sample
     model = bert_tf.TextClassifier.from_pretrained(embedder, sorted(set(labels[:90])))
@@ -197,6 +206,7 @@ def test_an_added_class_is_learnt_at_once_beside_the_stored_ones(embedder, sampl
     assert more.report(texts, labels).classes[labels[-1]].f1 > 0.7
 
 
+@pytest.mark.slow
 def test_dev_data_may_be_endless_and_tempers_a_model_with_adapters(sample):
     dev = tf.data.Dataset.from_tensor_slices(tuple(sample)).shuffle(120, seed=0).repeat()
     model = bert_tf.TextClassifier.from_pretrained(TINY, sorted(set(sample[1])))

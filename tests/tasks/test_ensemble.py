@@ -27,6 +27,7 @@ def test_it_decodes_the_mean_of_the_logits_whatever_the_order_of_labels(small):
     np.testing.assert_array_equal(weights_of(second), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["saved_model", "tflite"])
 def test_an_ensemble_of_question_answerers_exports_as_one(small, tmp_path, form):
     members = [changed(small(bert_tf.QuestionAnswerer, no_answer_threshold=float(seed)), seed) for seed in (1, 3)]
@@ -37,6 +38,7 @@ def test_an_ensemble_of_question_answerers_exports_as_one(small, tmp_path, form)
     assert not np.allclose(ensemble.predict(rows)["score"], members[0].predict(rows)["score"])
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_export_agree(command, trained_folder):
     changed(bert_tf.load(trained_folder), 0).save_pretrained("other")
     both = f"--model {trained_folder} --model other"
@@ -77,6 +79,7 @@ def test_added_and_removed_classes_keep_what_the_head_knows(trained, trained_fol
     assert new.argmax(1).all()
 
 
+@pytest.mark.slow
 def test_seeds_keep_the_best_run_and_resume_after_the_last_that_ended(command, monkeypatch):
     flags = f"--model {TINY} --train {SAMPLE} --dev {SAMPLE} --max_steps 4 --learning_rate 1e-3 --precision float32"
     flags += " --nofit_head --nocalibrate"  # A fitted head makes the seeds tie.

@@ -68,7 +68,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=["tag", "qa", *slow(*(name for name in CASES if name not in ("tag", "qa")))])
 def fitted(request):
     case = CASES[request.param]
     keras.utils.set_random_seed(0)

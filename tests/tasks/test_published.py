@@ -17,6 +17,7 @@ from tests.resources import ALBERT, MINILM, MODERNBERT, RERANKER, ROBERTA, TEXTS
 PLAIN = [*(text.replace("[SEP]", "") for text in TEXTS), "A long review, much too long. " * 60]
 
 
+@pytest.mark.slow
 def test_minilm_embeddings_equal_sentence_transformers():
     answers = bert_tf.load(MINILM).predict(PLAIN)
     expected = sentence_transformers.SentenceTransformer(str(locate(MINILM)), device="cpu").encode(PLAIN)
@@ -43,6 +44,7 @@ def test_a_module_that_would_change_the_embedding_is_refused(tmp_path):
         bert_tf.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_reranker_loads_as_a_regressor_of_pairs_with_its_own_scores():
     pairs = [("Was the film any good?", text or "No.") for text in PLAIN]
     model = bert_tf.load(RERANKER)
@@ -51,6 +53,7 @@ def test_the_reranker_loads_as_a_regressor_of_pairs_with_its_own_scores():
     np.testing.assert_allclose(model.predict(pairs)["score"], expected, atol=1e-4)
 
 
+@pytest.mark.slow_except("L-2")
 @pytest.mark.parametrize("name", [TINY, "distilbert/distilbert-base-uncased"])
 def test_filled_masks_equal_transformers(name, tmp_path):
     texts = ["Paris is the [MASK] of[MASK].", "No mask", "[MASK][MASK] and 好 [MASK]"]
@@ -67,6 +70,7 @@ def test_filled_masks_equal_transformers(name, tmp_path):
         np.testing.assert_allclose(row["scores"], scores, atol=1e-4)
 
 
+@pytest.mark.slow_except("0,2")
 @pytest.mark.parametrize(
     ("layers", "combine"),
     [
@@ -95,6 +99,7 @@ def test_features_are_transformers_hidden_states_for_words_and_tokens(small, lay
         np.testing.assert_allclose(found["features"], expected[list(columns)], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_gives_fixed_features_to_the_users_layers(tiny_tokenizer):
     encoder = bert_tf.BertEncoder.from_pretrained(TINY, trainable=False)
     inputs = {name: values for name, values in tiny_tokenizer(PLAIN[:4]).items() if name != "truncated"}

@@ -59,6 +59,7 @@ def test_the_best_span_is_the_one_that_a_full_search_of_transformers_logits_find
     assert row["no_answer_margin"] == pytest.approx(min(span[3] for span in spans) - score, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_answer_in_the_third_window_of_a_passage_without_spaces_is_learnt_tight(small):
     model = small(bert_tf.QuestionAnswerer, max_length=32)
     context = "😀" + "山水" * 22 + "北京" + "山水" * 10
@@ -121,6 +122,7 @@ def test_the_threshold_is_the_best_on_dev_and_is_stored(small, tmp_path):
     assert set(found["start"][found["answer"] == ""]) == set(found["end"][found["answer"] == ""]) == {0}
 
 
+@pytest.mark.slow
 def test_a_context_of_100_000_words_is_read_to_its_end(small):
     model = small(bert_tf.QuestionAnswerer, max_length=64)
     model.fit(

@@ -45,6 +45,7 @@ def test_duplicates_and_missing_passages_are_no_negatives():
     assert ["".join(passages[row]) for row in counted.numpy()] == ["RN", "RN", "PRN", "PQN"]
 
 
+@pytest.mark.slow_except("data1")
 @pytest.mark.parametrize(
     ("model_type", "data", "count", "options"),
     [
@@ -92,6 +93,7 @@ def test_a_model_that_scores_everything_alike_is_not_perfect():
     assert found.reranked(lambda queries, _: np.zeros(len(queries))).metrics["mrr"] == pytest.approx(1 / 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "flag"), [("embed", ""), ("regress", "--task regress")])
 def test_a_file_of_queries_trains_an_embedder_or_a_reranker(command, task, flag):
     rows = ROWS if task == "embed" else ROWS | {"positive": [f"Your {thing} has left." for thing in THINGS]}
@@ -108,6 +110,7 @@ def test_a_file_of_queries_trains_an_embedder_or_a_reranker(command, task, flag)
         assert export["measured"]["metric"] == "ndcg_at_10"
 
 
+@pytest.mark.slow
 def test_a_last_batch_of_one_row_is_taken(small):
     model = small(bert_tf.TextEmbedder)
     model.fit({name: ROWS[name] for name in ("query", "positive")}, batch_size=3, epochs=1, verbose=0)
@@ -127,6 +130,7 @@ def test_an_empty_query_and_a_loss_of_ones_own_are_refused(small):
         model.fit(ROWS)
 
 
+@pytest.mark.slow
 def test_a_dataframe_serves_for_training_and_validation_with_its_missing_negatives(small):
     table = pd.DataFrame(ROWS | {"negative": [None, *ROWS["negative"][1:]]}).rename(columns={"query": "Question"})
     model, table = small(bert_tf.TextEmbedder), table.convert_dtypes()

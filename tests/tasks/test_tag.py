@@ -112,6 +112,7 @@ def test_bad_rows_are_named(small, x, y, message):
         small(bert_tf.TokenTagger, labels=BIO).fit(x, y)
 
 
+@pytest.mark.slow
 def test_spans_train_the_weights_that_their_words_and_tags_do(small):
     texts, spans = ["Ada left New York", "It rains"], [[(0, 3, "A"), {"start": 9, "end": 17, "label": "x-y"}], []]
     from_spans, from_words = (small(bert_tf.TokenTagger, labels=BIO) for _ in range(2))
@@ -122,6 +123,7 @@ def test_spans_train_the_weights_that_their_words_and_tags_do(small):
     np.testing.assert_array_equal(weights_of(from_spans), weights_of(from_words))
 
 
+@pytest.mark.slow
 def test_a_span_inside_a_word_is_widened_for_training_and_counted(small, caplog):
     small(bert_tf.TokenTagger, labels=BIO).fit(["Parisians left Rome"], [[(0, 5, "A"), (15, 19, "A")]], verbose=0)
     assert '1 of 2 spans had to be widened to the edges of words, such as "Paris" to "Parisians"' in caplog.text

@@ -49,6 +49,7 @@ def different_ids(name, texts):
     return [(ids, theirs.ids) for ids, theirs in zip(found, expected, strict=True) if ids != theirs.ids]
 
 
+@pytest.mark.slow_except("roberta")
 @pytest.mark.parametrize("name", [ROBERTA, MODERNBERT])
 @settings(max_examples=40)
 @given(texts=strings("<s>", "[MASK]", "[unused3]", "\u0f73", "\u09c7\u09be"), others=st.lists(st.text(), max_size=5))

@@ -43,6 +43,7 @@ def test_known_hard_cases_match_tokenizers(name):
     assert_same_tokens(ours(name), reference(name), AWKWARD)
 
 
+@pytest.mark.slow_except("uncased")
 @pytest.mark.parametrize("name", [UNCASED, MULTILINGUAL])  # The cased vocabulary has the second's rules.
 def test_every_code_point_matches_tokenizers(name):
     characters = [chr(point) for point in range(0x110000) if not 0xD800 <= point <= 0xDFFF]
@@ -79,6 +80,7 @@ def has_marks_out_of_order(text):
     return any(first > second > 0 for first, second in itertools.pairwise(classes))
 
 
+@pytest.mark.slow_except("uncased")
 @each_vocabulary
 @settings(max_examples=200)
 @given(texts=st.lists(STRINGS, max_size=6))
@@ -133,6 +135,7 @@ def test_a_scalar_an_empty_batch_and_blank_texts():
     assert tokenizer(["", "   ", b"\xff"])["token_ids"].numpy().tolist() == [[101, 102]] * 3
 
 
+@pytest.mark.slow
 @given(rows=st.lists(st.binary(max_size=20), min_size=1, max_size=4))
 def test_invalid_utf8_reads_as_python_decodes_it(rows):
     found, expected = (ours(CASED).tokenize(texts) for texts in (rows, [row.decode(errors="replace") for row in rows]))

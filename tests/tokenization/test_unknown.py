@@ -18,6 +18,7 @@ def test_text_that_is_mostly_unknown_is_refused_with_the_share(small, model_type
         small(model_type, **settings).fit(x, y, steps_per_epoch=steps_per_epoch)
 
 
+@pytest.mark.slow
 def test_a_notable_share_is_reported(small, caplog):
     texts = ["my order is very late", f"where is my order {THAI}"]
     small(bert_tf.TextClassifier, labels=["a", "b"]).fit(texts, ["a", "b"], max_steps=1, verbose=0)

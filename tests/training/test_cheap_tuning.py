@@ -41,6 +41,7 @@ def test_lora_learns_and_leaves_the_base_alone_even_through_an_export(adapted, s
     np.testing.assert_array_equal(adapted.encoder.embeddings.token.table, base.embeddings.token.table)
 
 
+@pytest.mark.slow
 def test_exporting_and_saving_change_neither_the_answers_nor_further_training(small, tmp_path):
     def trained(between):
         model = small(bert_tf.TextClassifier, labels=["a", "b"])
@@ -79,6 +80,7 @@ def test_the_adapter_alone_is_small_and_loads_here_and_in_peft(adapted, tmp_path
     np.testing.assert_allclose(logits.softmax(-1), expected[:1], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_tied_to_the_weights_under_it(small, tmp_path):
     small(bert_tf.TextClassifier, labels=["a", "b"]).save_pretrained(tmp_path / "base")
     model = bert_tf.load(tmp_path / "base")
@@ -95,6 +97,7 @@ def test_an_adapter_is_tied_to_the_weights_under_it(small, tmp_path):
         model.save_adapter(tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_frozen_layers_stay_for_that_run_only(small):
     model = small(bert_tf.TextClassifier, layers_deep=2, labels=["a", "b"])
     lower = [*model.encoder.embeddings.weights, *model.encoder.blocks[0].weights]
@@ -107,6 +110,7 @@ def test_frozen_layers_stay_for_that_run_only(small):
         model.fit(TEXTS, SIGNS, freeze_layers=3)
 
 
+@pytest.mark.slow
 def test_the_best_epoch_is_kept_where_later_ones_are_worse(small):
     model, targets = small(bert_tf.TextRegressor), np.arange(5.0)
     settings = {"epochs": 8, "learning_rate": 1e-2, "keep_best": "mean_squared_error", "verbose": 0}

@@ -37,6 +37,7 @@ def packed_batches(model, x, y, batch_size, epochs):
     return [batch for [(batch, _)] in ready]
 
 
+@pytest.mark.slow_except("classify")
 @pytest.mark.parametrize(
     ("name", "count", "options"),
     [

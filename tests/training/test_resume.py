@@ -34,6 +34,7 @@ def kill():
     raise Killed
 
 
+@pytest.mark.slow
 def test_pretraining_that_is_killed_twice_ends_with_the_weights_of_an_unbroken_run(
     pretrainer, corpus, tmp_path, monkeypatch
 ):
@@ -139,6 +140,7 @@ def test_a_model_that_has_changed_under_its_name_is_refused(begun, run_folder, c
         resume(begun, run_folder, model)
 
 
+@pytest.mark.slow
 def test_a_teacher_whose_weights_have_changed_is_refused(begun, tmp_path):
     options = RECIPE | {"checkpoint_folder": tmp_path, "epochs": 1}
     teacher = bert_tf.load(begun[0] / "base")
@@ -148,6 +150,7 @@ def test_a_teacher_whose_weights_have_changed_is_refused(begun, tmp_path):
         bert_tf.distill(teacher, begun[0] / "base", TEXTS, LABELS, **options)
 
 
+@pytest.mark.slow
 def test_the_same_call_on_a_model_that_was_interrupted_resumes(begun, tmp_path):
     model = bert_tf.load(begun[0] / "base")
     with pytest.raises(Killed):
@@ -166,6 +169,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(run_folder, name, dama
     assert Checkpoints(run_folder, 4, {}).read_newest().step == 4
 
 
+@pytest.mark.slow
 def test_a_run_resumes_past_an_empty_state_file_and_with_fields_that_its_checkpoint_lacks(begun, run_folder):
     (run_folder / "step-00000008/state.json").write_text("")
     state = json.loads((file := run_folder / "step-00000004/state.json").read_text())

@@ -19,6 +19,7 @@ def gpu(monkeypatch):
     return importlib.import_module("gpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pretraining", "fine_tuning"])
 def test_jax_gives_the_loss_that_tensorflow_does(gpu, kind, small, sample, pretrainer, corpus, tmp_path):
     if kind == "pretraining":

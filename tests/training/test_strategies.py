@@ -15,6 +15,7 @@ WORDS = [text.split() for text in TEXTS]
 EXACT = {"epochs": 2, "batch_size": 8, "precision": "float32", "seed": 0, "verbose": 0}
 
 
+@pytest.mark.slow
 def test_pretraining_is_the_same_however_the_batch_is_dealt(pretrainer, corpus):
     def run(count, **settings):
         with replicas(count).scope():
@@ -36,6 +37,7 @@ def test_pretraining_is_the_same_however_the_batch_is_dealt(pretrainer, corpus):
     assert "MatMul" not in {op.type for op in operations}
 
 
+@pytest.mark.slow_except("TokenTagger")
 @pytest.mark.parametrize(
     ("model_type", "settings", "data", "count", "parts"),
     [
@@ -67,6 +69,7 @@ def test_fine_tuning_is_the_same_with_uneven_shares_and_clips_after_summing(
     assert model.optimizer.iterations.numpy() == 4
 
 
+@pytest.mark.slow
 def test_a_model_that_was_trained_on_replicas_exports(small, tmp_path):
     with replicas(2).scope():
         model = small(bert_tf.TextRegressor)
@@ -82,6 +85,7 @@ def test_replicas_draw_different_dropout_masks():
     assert 0.4 < np.mean(first != second) < 0.6
 
 
+@pytest.mark.slow
 def test_a_float16_overflow_on_one_replica_skips_the_step_on_all(small):
     with (strategy := replicas(2)).scope():
         model = small(bert_tf.TextClassifier, labels=["a", "b"])
@@ -93,6 +97,7 @@ def test_a_float16_overflow_on_one_replica_skips_the_step_on_all(small):
     assert (weights_of(model) != before).any()
 
 
+@pytest.mark.slow
 def test_under_xla_the_step_has_static_shapes_and_no_strings(pretrainer, corpus):
     model = pretrainer(dropout=0.1, accumulation_steps=2, xla=True, max_steps=1, precision="bfloat16")
     model.fit(corpus, verbose=False)
