@@ -3,12 +3,15 @@ PYTHON ?= python$(file < .python-version)
 PYTHON_TF220 ?= PYENV_VERSION=3.13 python3.13
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo web test lint benchmark
 
 install: .venv/installed
 
 demo: .venv/installed
 	$(BIN)/python demo/run.py $(if $(TRAIN),--train="$$TRAIN") $(ARGS)
+
+web: .venv/installed
+	$(BIN)/python demo/web/build.py $(ARGS)
 
 # Test packages are installed without bytecode. If none were written, each of the tests' many processes would compile them again.
 test: .venv/dev-installed $(if $(shell $(PYTHON_TF220) --version 2>/dev/null),.venv-tf220/installed)
@@ -33,8 +36,9 @@ environment = $(PYTHON) -m venv $(1) && $(1)/bin/pip install --quiet -r $(2)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
-.venv/dev-installed: requirements-dev.txt .venv/installed
+.venv/dev-installed: requirements-dev.txt tests/requirements-alone.txt .venv/installed
 	$(BIN)/pip install --quiet --no-compile --use-pep517 -r $<  # seqeval fails to build the older way
+	$(BIN)/pip install --quiet --no-compile --no-deps -r tests/requirements-alone.txt
 	touch $@
 
 # A TPU VM's packages, with the plain build of TensorFlow: the TPU build looks for a cloud as it is imported.

@@ -1,4 +1,4 @@
-"""Chooses each dense layer's 256 input levels, from what goes into it on the user's own texts.
+"""Chooses each dense layer's 256 input levels, or its 4-bit weights, from what goes into it on the user's own texts.
 
 A few of BERT's channels are many times larger than the rest. Either each channel gets a step of its own, which is
 folded into the weights (SmoothQuant, Xiao et al. 2023), or the largest stay in float (LLM.int8, Dettmers et al. 2022).
@@ -28,6 +28,11 @@ _GELU_LOW = -0.17
 # Errors are of a layer's output, as a share of its size.
 _MAX_SHARED_ERROR = 0.07
 _MAX_ERROR = 0.08
+
+_MOST_LEVEL = 7
+_CLIPPINGS = (1, 0.85, 0.7, 0.55, 0.4)  # Where the last level lies, as a share of an output's largest weight.
+_DAMPING = 0.1  # The sample has fewer rows than some layers have channels.
+_ROUNDED_TOGETHER = 64
 
 
 class Observed:
@@ -150,6 +155,38 @@ def error_by_token(layer: Dense, rows: np.ndarray) -> float:
     return _relative_error(
         (np.rint(rows / steps) * steps) @ (np.rint(weights / scale) * scale) + bias, rows @ weights + bias
     )
+
+
+class Rounded(NamedTuple):
+    levels: np.ndarray  # [inputs, outputs], from -7 to 7
+    step: np.ndarray  # [outputs]
+    error: float
+
+
+def four_bit_weights(layer: Dense, seen: Observed) -> Rounded:
+    """GPTQ (Frantar et al. 2023): the weights still to be rounded make up for the errors of those before them."""
+    weights, rows = layer.kernel.numpy(), seen.sample
+    largest = np.abs(weights).max(0) + 1e-12
+    steps = np.array(_CLIPPINGS, np.float32)[:, None] * largest / _MOST_LEVEL
+    step = np.choose(np.argmin([np.square(_nearest(weights, each) - weights).sum(0) for each in steps], axis=0), steps)
+
+    order = np.argsort(-np.square(rows).sum(0))  # The loudest channels have the most others left to help them.
+    moments = (rows[:, order].T @ rows[:, order])[::-1, ::-1] / len(rows)
+    moments[np.diag_indices_from(moments)] += _DAMPING * moments.diagonal().mean() + 1e-12
+    # With moments = U @ U.T for an upper U, channel j's share of channel i's error is U[i, j] / U[j, j].
+    upper = np.linalg.cholesky(moments)[::-1, ::-1]
+    shares, exact = np.ascontiguousarray((upper / upper.diagonal()).T), weights[order]
+    errors = np.zeros_like(exact)
+    for start in range(0, len(order), _ROUNDED_TOGETHER):
+        block = slice(start, start + _ROUNDED_TOGETHER)
+        for at, wanted in enumerate(exact[block] + shares[block, :start] @ errors[:start], start):
+            errors[at] = exact[at] - _nearest(wanted + shares[at, start:at] @ errors[start:at], step)
+    kernel = (exact - errors)[np.argsort(order)]
+    return Rounded(np.rint(kernel / step).astype(np.int8), step, _relative_error(rows @ kernel, rows @ weights))
+
+
+def _nearest(values: np.ndarray, step: np.ndarray) -> np.ndarray:
+    return np.clip(np.rint(values / step), -_MOST_LEVEL, _MOST_LEVEL) * step
 
 
 def _relative_error(found: np.ndarray, exact: np.ndarray) -> float:

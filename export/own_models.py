@@ -78,11 +78,7 @@ def export_model(model: keras.Model, base_path: str | Path, x: Mapping[str, Arra
     tracked = tf.train.TrackableView(model).descendants()
     resources += [each for each in tracked if isinstance(each, tf.saved_model.experimental.TrackableResource)]
     is_exact = all(layer.compute_dtype not in ("bfloat16", "float16") for layer in layers)
-    with (
-        next_version(storage.join(base_path)) as folder,
-        storage.replaced(folder, "saved_model.pb") as staged,
-        exact_float32(),
-    ):
+    with next_version(storage.join(base_path)) as (folder, staged), exact_float32():
         save_signatures(staged, entry_points, arithmetic, resources)
         write_warmup(staged, entry_points, [])
         for encoder in encoders[:1]:

@@ -13,6 +13,7 @@ from bert_tf.errors import InputError, log
 from bert_tf.hardware import BFLOAT16_FEATURES, INT8_FEATURES, cpu_has
 from bert_tf.runtime.saved_model import fuse_kernels, open_saved_model
 from bert_tf.schema import formats
+from bert_tf.schema.exporting import ExportOptions
 from bert_tf.schema.formats import WARMUP_FILE
 from bert_tf.schema.inputs import Arrays
 from bert_tf.schema.task import DEFAULT_SIGNATURE, SETTINGS_SIGNATURE
@@ -24,19 +25,20 @@ from .signatures import Signature, settings_signature, short_requests, signature
 
 
 @contextlib.contextmanager
-def next_version(base_path: str) -> Iterator[str]:
+def next_version(base_path: str) -> Iterator[tuple[str, Path]]:
     """Exports to one base path take turns, so each gets a number of its own."""
     with storage.locked(base_path, wait=True):
         if (kind := formats.kind_of(base_path)) == formats.Kind.SAVED_MODEL:
             raise InputError(f"{base_path} is one version of an export; give the folder above it")
         if kind not in (None, formats.Kind.VERSIONS):
             raise InputError(f"{base_path} holds {kind}; give another folder")
-        yield storage.join(base_path, str(max(formats.versions(base_path), default=0) + 1))
+        folder = storage.join(base_path, str(max(formats.versions(base_path), default=0) + 1))
+        with storage.replaced(folder, "saved_model.pb") as staged:
+            yield folder, staged
 
 
-def write_saved_model(
-    model: TaskModel, folder: Path, precision: str, data: AccuracyCheck | None, max_loss: float, fused: bool = False
-) -> None:
+def write_saved_model(model: TaskModel, folder: Path, options: ExportOptions, data: AccuracyCheck | None) -> None:
+    precision, fused = options.precision, options.fused
     settings = model.settings() | {"precision": precision} | ({"fused": True} if fused else {})
     entry_points = signatures(model, with_examples=True) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     if precision == "int8" and not cpu_has(INT8_FEATURES):
@@ -55,7 +57,7 @@ def write_saved_model(
     if data:
         settings |= {
             "cpu_features": _cpu_features(precision),
-            "measured": data.measure(open_saved_model(model.task, folder), max_loss),
+            "measured": data.measure(open_saved_model(model.task, folder), options.max_loss),
         }
     formats.SAVED_MODEL.write(folder, settings)
 

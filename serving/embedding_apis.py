@@ -125,7 +125,8 @@ async def _embedded(servable: Servable, request: Json, texts: np.ndarray, run: R
     size = _field(request, "dimensions", int, None)
     outputs = await run(DEFAULT_SIGNATURE, {"text": texts})
     _check_whole(servable, request, outputs)
-    if size is not None and not 1 <= size <= (most := outputs["embedding"].shape[1]):
+    most = outputs["embedding"].shape[1]
+    if size is not None and not 1 <= size <= most:
         raise FieldError(f"'dimensions' must be from 1 to {most}")
     return np.ascontiguousarray(outputs["embedding"][:, :size])
 

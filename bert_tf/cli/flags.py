@@ -13,7 +13,7 @@ from bert_tf.modeling.config import BertConfig
 from bert_tf.pretraining.recipe import MASK_UNITS, OBJECTIVES, SENTENCE_TASKS, PretrainingRecipe
 from bert_tf.readers.column_names import key
 from bert_tf.schema import GLUE, TASKS
-from bert_tf.schema.formats import EXPORT_PRECISIONS
+from bert_tf.schema.exporting import EXPORT_PRECISIONS
 from bert_tf.serving.settings import ServerSettings
 from bert_tf.settings import Setting, Settings
 from bert_tf.training.recipe import OPTIMIZERS, PRECISIONS, STRATEGIES, Recipe
@@ -317,11 +317,11 @@ FLAGS = {
             flags.DEFINE_multi_string,
             required=True,
         ),
-        Flag("out", "A SavedModel goes to OUT/1, OUT/2 and so on; TFLite to OUT itself.", required=True),
+        Flag("out", "A SavedModel goes to OUT/1, OUT/2 and so on; the other formats to OUT itself.", required=True),
         Flag("format", "The kind of export.", _one_of(*EXPORT_PRECISIONS), "saved_model"),
         Flag(
             "precision",
-            "bfloat16 is for a SavedModel, and float16 for TFLite.",
+            "bfloat16 is for a SavedModel, and float16 and int4 for TFLite and MediaPipe.",
             _one_of(*_EXPORT_PRECISIONS),
             "float32",
         ),
@@ -336,6 +336,7 @@ FLAGS = {
             flags.DEFINE_bool,
             False,
         ),
+        Flag("fixed_length", "For a phone or a browser: static shapes, of this many tokens.", flags.DEFINE_integer),
         Flag("max_loss", "Refuse an export that scores this much below float32.", flags.DEFINE_float, 0.01),
         Flag("pairs", "The model reads two texts. (default: what it was fine-tuned on here)", flags.DEFINE_bool),
         _TASK,

@@ -12,7 +12,7 @@ from bert_tf.errors import InputError, listing
 from bert_tf.internals import is_under_xla
 from bert_tf.modeling.blocks import BLOCKS, Convolution, hold
 from bert_tf.modeling.config import BertConfig, Parts
-from bert_tf.modeling.layers import Dense, Dropout, Embedding, LayerNorm, add_adapter, set_policy
+from bert_tf.modeling.layers import Dense, Dropout, Embedding, LayerNorm, add_adapter, first_column, set_policy
 from bert_tf.modeling.layout import AttentionPattern, choose_layout
 from bert_tf.modeling.positions import POSITIONS
 
@@ -152,9 +152,9 @@ class Encoder(keras.Layer):
 
     def _summary(self, grid: tf.Tensor, inputs: dict[str, tf.Tensor]) -> tf.Tensor:
         if "positions" in inputs or not (self.parts.pools_last or self.config.classifier_pooling == "mean"):
-            return grid[:, 0]
+            return first_column(grid)
         if (columns := self.summary_columns(inputs)) is not None:
-            return tf.gather(grid, columns, batch_dims=1)[:, 0]
+            return first_column(tf.gather(grid, columns, batch_dims=1))
         counts = tf.reduce_sum(tf.cast(tf.cast(inputs["padding_mask"], tf.bool), tf.float32), axis=1, keepdims=True)
         return tf.cast(tf.reduce_sum(tf.cast(grid, tf.float32), axis=1) / tf.maximum(counts, 1), grid.dtype)
 

@@ -9,7 +9,7 @@ from bert_tf.errors import InputError
 from bert_tf.internals import forget, unlocked
 from bert_tf.modeling.config import MASKED_TOKEN_HEAD, BertConfig
 from bert_tf.modeling.encoder import Encoder
-from bert_tf.modeling.layers import Dense, Dropout, LayerNorm, set_policy
+from bert_tf.modeling.layers import Dense, Dropout, LayerNorm, set_policy, unit_rows
 
 Weights = dict[str, keras.Variable]  # By their names in a model folder.
 Grids = dict[str, tf.Tensor]
@@ -119,7 +119,7 @@ class PooledHead(DenseHead):
     def states(self, encoded: Grids, features: Grids) -> tf.Tensor:
         if self.pooling == "cls":
             return encoded["pooled_output"]
-        return tf.nn.l2_normalize(tf.reduce_sum(tf.cast(encoded["sequence_output"], tf.float32), axis=1), axis=1)
+        return unit_rows(tf.reduce_sum(tf.cast(encoded["sequence_output"], tf.float32), axis=1))
 
     def where_read(self, states: tf.Tensor, features: Grids) -> tf.Tensor:
         if self.positions(features) is not None:

@@ -72,6 +72,16 @@ def normalize(hidden: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: flo
     return tf.cast(tf.nn.bias_add(centred * scale * gamma, beta), hidden.dtype)
 
 
+def first_column(grid: tf.Tensor) -> tf.Tensor:
+    """`grid[:, 0]`. This and the next are in forms whose ops LiteRT's GPU delegate has."""
+    return tf.squeeze(grid[:, :1], 1)
+
+
+def unit_rows(values: tf.Tensor) -> tf.Tensor:
+    """Each row scaled to length 1."""
+    return values * tf.math.rsqrt(tf.reduce_mean(tf.square(values), axis=1, keepdims=True) * values.shape[1] + 1e-24)
+
+
 def _initializer(config: BertConfig) -> keras.initializers.Initializer:
     deviation = config.initializer_range
     return keras.initializers.TruncatedNormal(stddev=deviation) if deviation else keras.initializers.Zeros()

@@ -95,6 +95,29 @@ class StaticLayout:
         return tf.reshape(tf.range(self._batch * self.length), [self._batch, self.length])
 
 
+class RowLayout(StaticLayout):
+    """One row, padded at its end. Its mask is multiplied in, since a phone's GPU compares and selects few things."""
+
+    def __init__(self, mask: tf.Tensor, config: BertConfig, columns: tf.Tensor | None = None) -> None:
+        """`mask` is `[1, length]` floats."""
+        super().__init__(tf.cast(mask, tf.int32), config, columns)
+        self._mask = mask
+
+    def unflatten(self, hidden: tf.Tensor) -> tf.Tensor:
+        return self._on_grid(hidden) * _down(self._mask)
+
+    def position_ids(self) -> tf.Tensor:
+        return tf.range(self.length)
+
+    def attention_bias(self, queries: StaticLayout) -> tf.Tensor:
+        if self._config.is_decoder:
+            return super().attention_bias(queries)
+        return tf.reshape((1 - self._mask) * _MASKED_SCORE, [1, 1, 1, -1])
+
+    def select(self, positions: tf.Tensor) -> tuple[tf.Tensor, StaticLayout]:
+        return tf.reshape(positions, [-1]), RowLayout(tf.ones_like(positions, tf.float32), self._config, positions)
+
+
 class ScatteredLayout(StaticLayout):
     """A padded batch, one example a row, whose tokens lie anywhere in the flat matrix."""
 
@@ -193,6 +216,8 @@ class TrainingLayout(GatheredLayout):
 
 def choose_layout(inputs: dict[str, tf.Tensor], config: BertConfig, training: bool) -> StaticLayout:
     """Packed rows and code that XLA is compiling get a static layout; everything else the gathered one."""
+    if "row_mask" in inputs:
+        return RowLayout(inputs["row_mask"], config)
     padding_mask = tf.cast(inputs["padding_mask"], tf.bool)
     if "packing" in inputs:
         return PackedLayout(padding_mask, inputs["packing"], config)

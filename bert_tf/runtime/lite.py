@@ -16,11 +16,13 @@ from bert_tf.errors import InputError
 from bert_tf.hardware import CPUS
 from bert_tf.runtime.predictor import Predictor
 from bert_tf.schema import formats, stored_task
-from bert_tf.schema.formats import MODEL_FILE
+from bert_tf.schema.formats import ANSWERS_FILE, MODEL_FILE
 from bert_tf.schema.inputs import Arrays, Row, as_request, joined, strings, to_numpy
-from bert_tf.schema.task import IDS_SIGNATURE, TOKENIZE_SIGNATURE, RowAnswer, Tokens
+from bert_tf.schema.task import DEFAULT_SIGNATURE, IDS_SIGNATURE, TOKENIZE_SIGNATURE, RowAnswer, Tokens
 from bert_tf.settings import Settings
 from bert_tf.tokenization.python_tokenizer import PythonTokenizer
+
+INPUTS_SIGNATURE = "inputs"  # Of `ANSWERS_FILE`: from a request for `from_ids` to the grids of a numeric flatbuffer.
 
 _HELD_ROWS = 256
 # A short row alone spends its time on reading the weights. Past this many tokens, a group only adds padding.
@@ -48,7 +50,7 @@ class LiteModel(Predictor):
         self.settings = formats.TFLITE.read(folder)
         formats.TFLITE.verify(folder)
         super().__init__(stored_task(self.settings), self._run)
-        self._flatbuffer = Flatbuffer(folder / MODEL_FILE, threads, interpreters)
+        self._flatbuffer = Flatbuffer(folder, threads, interpreters)
         self._tokenizer = consistent_tokenizer(folder, folder / MODEL_FILE, self.settings)
         ids = np.ones((1, 1), np.int32)
         requests = {
@@ -115,17 +117,41 @@ def _as_batch(value: object) -> np.ndarray:
     return np.asarray(value, object if isinstance(value, str) else None)[None]
 
 
+def _runners(file: Path, threads: int, *signatures: str) -> list[SignatureRunner]:
+    try:
+        # Given a path, LiteRT maps the file, and would mix in the weights of whatever is later copied over it.
+        interpreter = Interpreter(model_content=file.read_bytes(), num_threads=threads)
+        return list(map(interpreter.get_signature_runner, signatures))
+    except ValueError as error:
+        raise InputError(f"{file} is damaged: {error}") from error
+
+
+class _NumericRunner:
+    """Gives `from_ids` to a flatbuffer that takes one row and returns only numbers."""
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        [self._model] = _runners(folder / MODEL_FILE, threads, DEFAULT_SIGNATURE)
+        self._inputs, self._answers = _runners(folder / ANSWERS_FILE, 1, INPUTS_SIGNATURE, IDS_SIGNATURE)
+        self.get_input_details = self._inputs.get_input_details
+
+    def __call__(self, **ids: np.ndarray) -> Arrays:
+        grids = self._inputs(**ids)
+        rows = [dict(zip(grids, row, strict=True)) for row in zip(*grids.values(), strict=True)]
+        outputs = [self._model(**{name: values[None] for name, values in row.items()}) for row in rows]
+        return self._answers(**ids, **joined(outputs))
+
+
 class Flatbuffer:
     """Runs rows of tokens in LiteRT."""
 
-    def __init__(self, file: Path, threads: int, interpreters: int) -> None:
-        # Given a path, LiteRT maps the file, and would mix in the weights of whatever is later copied over it.
-        self._idle, content = queue.SimpleQueue[SignatureRunner](), file.read_bytes()
+    def __init__(self, folder: Path, threads: int, interpreters: int) -> None:
+        self._idle = queue.SimpleQueue[SignatureRunner | _NumericRunner]()
+        runner: SignatureRunner | _NumericRunner
         for _ in range(interpreters):
-            try:
-                runner = Interpreter(model_content=content, num_threads=threads).get_signature_runner(IDS_SIGNATURE)
-            except ValueError as error:
-                raise InputError(f"{file} is damaged: {error}") from error
+            if (folder / ANSWERS_FILE).is_file():
+                runner = _NumericRunner(folder, threads)
+            else:
+                [runner] = _runners(folder / MODEL_FILE, threads, IDS_SIGNATURE)
             self._idle.put(runner)
         self.reads_pairs = "segment_ids" in runner.get_input_details()
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 class Choosing(Task):
     name = "choice"
     metrics = ("accuracy",)
+    device_output = "score"
     inputs = ("context", "choices")
     listed = ("probabilities",)
     streams = False

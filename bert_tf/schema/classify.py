@@ -25,6 +25,8 @@ NO_LABEL = "none of these"
 class Classification(LabelTask, TextTask):
     name = serving_method = "classify"
     metrics = ("accuracy", "f1", "matthews")
+    device_output = "probabilities"
+    suits_mediapipe = True
     description = "single-label classification"
     layout = "classify"
     has_classes = spreads_labels = True

@@ -40,6 +40,8 @@ _SIMILARITIES = {
 class Embedding(Task):
     name = "embed"
     metrics = ("pearson", "spearman", *retrieval.METRICS)
+    device_output = "embedding"
+    suits_mediapipe = True
     inputs = COLUMNS
     transformers_head = "Model"
     layout = "regress"

@@ -24,6 +24,7 @@ class Extraction(WordTask):
     name = "features"
     has_logits = False
     metrics = ()
+    device_output = "features"
     listed = ("features", "words", "start", "end")
     needs_labels = False
     words_signature = "word_features"

@@ -8,14 +8,13 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from bert_tf import storage
-from bert_tf.errors import InputError, listing
-from bert_tf.hardware import BFLOAT16_FEATURES, cpu_has, is_x86
+from bert_tf.errors import InputError
 from bert_tf.settings import Settings, read_json, write_json
 
 STAMP, PROVENANCE = "bert_tf.json", "provenance.json"
 VOCABULARY_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json")
 
-MODEL_FILE = "model.tflite"
+MODEL_FILE, ANSWERS_FILE, LABELS_FILE = "model.tflite", "answers.tflite", "labels.txt"
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # All that some library reads as part of a model. Those that a new model lacks must not outlive the old one.
 _MODEL_FILES = (
@@ -90,31 +89,6 @@ SAVED_MODEL = Format(f"assets.extra/{STAMP}", has_checksums=True, unlisted=(WARM
 TFLITE = Format(has_checksums=True)
 CORPUS = Format("corpus.json")
 CHECKPOINT = Format("state.json", has_checksums=True)
-
-
-EXPORT_PRECISIONS = {"saved_model": ("float32", "bfloat16", "int8"), "tflite": ("float32", "float16", "int8")}
-
-
-def check_export(format: str, precision: str, max_loss: float, has_data: bool, fused: bool) -> None:
-    if format not in EXPORT_PRECISIONS:
-        raise InputError(f'format "{format}" is not one of: {listing(EXPORT_PRECISIONS)}')
-    if precision not in EXPORT_PRECISIONS[format]:
-        raise InputError(
-            f'precision "{precision}" is not one of those of {format}: {listing(EXPORT_PRECISIONS[format])}'
-        )
-    if (format, precision) == ("saved_model", "int8") and not is_x86():
-        raise InputError('an int8 SavedModel needs an x86 machine; here, give format "tflite"')
-    if fused and (format != "saved_model" or not is_x86()):
-        raise InputError("only a SavedModel can be fused, and only on an x86 machine")
-    if fused and precision == "bfloat16" and not cpu_has(BFLOAT16_FEATURES):
-        raise InputError(
-            f"a fused export in bfloat16 runs only on a CPU with {' or '.join(BFLOAT16_FEATURES)}, so it cannot be"
-            " checked on this one; export it on such a machine, or in float32"
-        )
-    if not max_loss >= 0:
-        raise InputError(f"max_loss must be 0 or more, not {max_loss}")
-    if precision != "float32" and not has_data:
-        raise InputError(f"an export in {precision} is measured against float32, so it needs texts: give --data, or x")
 
 
 class Kind(enum.StrEnum):

@@ -23,6 +23,8 @@ class MultiLabelClassification(LabelTask, TextTask):
     name = "multi_label"
     serving_method = "classify"
     metrics = ("accuracy", "f1", "macro_f1")
+    device_output = "probabilities"
+    suits_mediapipe = True
     listed = ("labels", "scores")
     description = "multi-label classification"
     layout = "multi_label"

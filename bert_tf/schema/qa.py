@@ -32,6 +32,7 @@ _MAX_DRIFT = 50
 class QuestionAnswering(Task):
     name = "qa"
     metrics = ("exact_match", "f1")
+    device_output = "logits"
     inputs = ("question", "context")
     streams = False
     reads_pairs = True

@@ -28,6 +28,7 @@ SCORE_RANGES = {"identity": (-math.inf, math.inf), "sigmoid": (0, 1), "tanh": (-
 class Regression(TextTask):
     name = serving_method = "regress"
     metrics = ("pearson", "spearman", "mean_squared_error", *retrieval.METRICS)
+    device_output = "score"
     layout = "regress"
     takes_over = ("classify", "embed")
     retrieves = True

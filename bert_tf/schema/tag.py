@@ -42,6 +42,8 @@ _WORD = re.compile(r"[^\W_\u3400-\u9fff]+|\S")
 class Tagging(LabelTask, WordTask):
     name = "tag"
     metrics = ("f1", "precision", "recall", "accuracy")
+    device_output = "probabilities"
+    activation = "softmax"
     listed = ("type", "entity", "start", "end", "score", "tags", "scores")
     has_classes = True
     description = "tagging"

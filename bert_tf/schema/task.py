@@ -62,6 +62,8 @@ class Task:
     listed: ClassVar[tuple[str, ...]] = ()  # Outputs whose rows are padded beyond their `count`.
     per_token_signatures: ClassVar[tuple[str, ...]] = ()  # Their replies have an entry for each token or given word.
     runner_outputs: ClassVar[tuple[str, ...]] = ()  # Further outputs of the flatbuffer, which `answer_row` needs.
+    device_output: ClassVar[str] = ""  # The one output of a flatbuffer of fixed length, if the task has that form.
+    suits_mediapipe: ClassVar[bool] = False
     scores_vocabulary: ClassVar[bool] = False  # An answer takes a score for every token of the vocabulary.
 
     needs_labels: ClassVar[bool] = True

@@ -13,7 +13,7 @@ from bert_tf.errors import InputError
 from bert_tf.modeling.config import BertConfig
 from bert_tf.modeling.encoder import LayerChoice
 from bert_tf.modeling.heads import Head
-from bert_tf.modeling.layers import Dropout
+from bert_tf.modeling.layers import Dropout, first_column, unit_rows
 from bert_tf.schema.embed import NEEDS_PAIRS, Embedding
 from bert_tf.schema.inputs import COLUMNS
 from bert_tf.schema.retrieval import NEGATIVE, QUERY
@@ -58,11 +58,12 @@ class PoolingHead(Head):
 
     def call(self, encoded: Features, features: Features, *, dropout: Dropout) -> tf.Tensor:
         embedding = self._pooled(tf.cast(encoded["sequence_output"], tf.float32), features["padding_mask"])
-        return (tf.nn.l2_normalize(embedding, axis=1) if self.task.normalize else embedding)[:, : self.size]
+        embedding = unit_rows(embedding) if self.task.normalize else embedding
+        return embedding if embedding.shape[1] == self.size else embedding[:, : self.size]
 
     def _pooled(self, states: tf.Tensor, padding_mask: tf.Tensor) -> tf.Tensor:
         if (pooling := self.task.pooling) == "cls":
-            return states[:, 0]
+            return first_column(states)
         mask = tf.expand_dims(tf.cast(padding_mask, tf.bool), 2)
         if self.first:
             states, mask = states[:, self.first :], mask[:, self.first :]
@@ -201,12 +202,14 @@ class TextEmbedder(TaskModel[Embedding]):
 
     def tokenize(self, **inputs: tf.Tensor) -> Features:
         gap = self.task.prompt_gap
-        return self._prompted(super().tokenize(**{name: gap + text if gap else text for name, text in inputs.items()}))
+        return self.with_prompt(
+            super().tokenize(**{name: gap + text if gap else text for name, text in inputs.items()})
+        )
 
     def tokens_from_ids(self, **ids: tf.Tensor) -> Features:
-        return self._prompted(super().tokens_from_ids(**ids))
+        return self.with_prompt(super().tokens_from_ids(**ids))
 
-    def _prompted(self, features: Features) -> Features:
+    def with_prompt(self, features: Features) -> Features:
         """The prompt goes in as ids, after `[CLS]`, so that callers of `from_ids` and the flatbuffer get it too."""
         if not (count := len(self._prompt_ids)):
             return features
@@ -218,7 +221,7 @@ class TextEmbedder(TaskModel[Embedding]):
         start = len(self.tokenizer.template.start)
         ids = tf.concat([ids[:, :start], prompt, ids[:, start:]], axis=1)
         longer = self.tokenizer.from_ids(ids, length, max_length=self.max_length)
-        return longer | {"truncated": features["truncated"] | longer["truncated"]}
+        return longer | {"truncated": longer["truncated"] | features.get("truncated", False)}
 
     def compile(
         self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object

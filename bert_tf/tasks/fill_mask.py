@@ -83,7 +83,8 @@ class MaskFiller(TaskModel[MaskFilling]):
         tokenizer = self.tokenizer
         if tokenizer.mask_id is None:
             raise InputError(f"the vocabulary lacks the special token {tokenizer.config.mask_token}")
-        if not 1 <= self.task.top_k <= (limit := min(len(tokenizer.vocabulary), 1000)):
+        limit = min(len(tokenizer.vocabulary), 1000)
+        if not 1 <= self.task.top_k <= limit:
             raise InputError(f"top_k must be from 1 to {limit}, not {self.task.top_k}")
         self.task = dataclasses.replace(self.task, mask_id=tokenizer.mask_id)
         return MaskHead(self.encoder)
@@ -107,9 +108,11 @@ class MaskFiller(TaskModel[MaskFilling]):
             "count": count,
         }
 
-    def answer_from_tokens(self, features: Features) -> Answers:
-        wanted = (features["token_ids"] == self.task.mask_id) & features["padding_mask"]
-        return super().answer_from_tokens(features | {"wanted": wanted})
+    def tokens_from_ids(self, **ids: tf.Tensor) -> Features:
+        return self._wanting_masks(super().tokens_from_ids(**ids))
+
+    def _wanting_masks(self, features: Features) -> Features:
+        return features | {"wanted": (features["token_ids"] == self.task.mask_id) & features["padding_mask"]}
 
     def answer(self, text: tf.Tensor) -> Answers:  # type: ignore[override]
         """The one place where a typed special token is not text."""
@@ -117,7 +120,7 @@ class MaskFiller(TaskModel[MaskFilling]):
         masks = [AddedToken(self.task.mask_id, name, lstrip=True) for name in names]
         pieces = AddedTokens(masks, self.tokenizer.splitter.split)(Text.decode(read_start(text)))
         tokens = self.tokenizer.truncate([text], [(pieces.ids, pieces.row_splits)], self.max_length)
-        return self.answer_from_tokens(tokens)
+        return self.answer_from_tokens(self._wanting_masks(tokens))
 
     def compile(
         self, optimizer: keras.Optimizer | str | None = None, loss: KerasLoss | None = None, **kwargs: object

@@ -36,6 +36,7 @@ from bert_tf.modeling.config import Parts
 from bert_tf.modeling.heads import DenseHead, Head, PooledHead, Weights
 from bert_tf.modeling.layers import Dropout, set_policy
 from bert_tf.runtime.predictor import Predictor, Verbosity
+from bert_tf.schema.exporting import ExportOptions
 from bert_tf.schema.inputs import Arrays, Inputs, Labels, Row, to_numpy
 from bert_tf.schema.labels import LabelledData, known_labels
 from bert_tf.schema.metrics import Report, Scores
@@ -125,6 +126,9 @@ class TaskModel[TaskType: Task](Trainer):
         features = self.tokenizer.from_ids(**ids, max_length=self.max_length)
         return self.tokenizer.with_segments(features) if self._takes_either and "segment_ids" not in ids else features
 
+    def with_prompt(self, features: Features) -> Features:
+        return features
+
     def forward(
         self, features: Features, dropout: Dropout, hidden_layers: tuple[int, ...] = ()
     ) -> tuple[tf.Tensor, Features]:
@@ -162,9 +166,9 @@ class TaskModel[TaskType: Task](Trainer):
     def answer_from_tokens(self, features: Features) -> Answers:
         return self.decode(self.reduced_logits(features), features) | {"truncated": features["truncated"]}
 
-    def flatbuffer_outputs(self, features: Features) -> Answers:
-        """Those of `from_ids`, and the task's `runner_outputs`."""
-        return self.answer_from_tokens(features)
+    def flatbuffer_outputs(self, features: Features, values: tf.Tensor) -> Answers:
+        """From `reduce`'s values to the outputs of `from_ids`, and the task's `runner_outputs`."""
+        return self.decode(values, features) | {"truncated": features["truncated"]}
 
     def answer(self, **inputs: tf.Tensor) -> Answers:
         """From strings to the answer. `predict` and the export both run this."""
@@ -337,7 +341,8 @@ class TaskModel[TaskType: Task](Trainer):
         self.change_settings({"max_length": tokens})
 
     def _check_length(self, tokens: int) -> None:
-        if not 5 <= tokens <= (limit := self.encoder.config.position_count):
+        limit = self.encoder.config.position_count
+        if not 5 <= tokens <= limit:
             raise InputError(f"max_length must be from 5 to this model's {limit} positions, not {tokens}")
 
     def members(self) -> list["TaskModel"]:
@@ -593,20 +598,23 @@ class TaskModel[TaskType: Task](Trainer):
         max_loss: float = 0.01,
         format: str = "saved_model",
         fused: bool = False,
+        fixed_length: int | None = None,
     ) -> Path | str:
         """Write a checked export of a copy of the model, and return its folder; a URL as a string.
 
         Args:
-            base_path: A SavedModel becomes the next version in it, as in `base_path/1`. For TFLite it is the folder.
-            precision: "float32", "int8", and "bfloat16" for a SavedModel or "float16" for TFLite.
+            base_path: A SavedModel becomes the next version in it, as in `base_path/1`. Otherwise it is the folder.
+            precision: "float32", "int8", and "bfloat16" for a SavedModel or "float16" and "int4" for the others.
             x: For a lower precision, the inputs on which it is calibrated and compared with float32.
             y: Their labels. Without them, the export is compared with float32's own answers.
             max_loss: An export that scores this much below float32 is refused.
-            format: "saved_model" or "tflite".
+            format: "saved_model", "tflite" or "mediapipe".
             fused: Whether a SavedModel gets oneDNN's fused kernels, which are faster but run only on x86 CPUs.
+            fixed_length: For a phone or a browser, a flatbuffer takes one row of this many tokens and returns numbers.
         """
         exporting = importlib.import_module("bert_tf.export")
-        folder = exporting.export(self.merged_copy(), storage.join(base_path), precision, x, y, max_loss, format, fused)
+        options = ExportOptions(format, precision, max_loss, fused, fixed_length)
+        folder = exporting.export(self.merged_copy(), storage.join(base_path), options, x, y)
         return folder if storage.is_remote(folder) else Path(folder)
 
     def merged_copy(self) -> Self:

@@ -105,10 +105,9 @@ class QuestionAnswerer(TaskModel[QuestionAnswering]):
         rows = tf.size(features["truncated"])
         return self._search(values, tf.range(rows), rows)[1]
 
-    def flatbuffer_outputs(self, features: Features) -> Answers:
+    def flatbuffer_outputs(self, features: Features, values: tf.Tensor) -> Answers:
         """The TFLite runner compares the spans of a long context's windows."""
-        spans = self.reduced_logits(features)
-        return self.decode(spans, features) | {"truncated": features["truncated"], "span": spans}
+        return super().flatbuffer_outputs(features, values) | {"span": values}
 
     def answer(self, question: tf.Tensor, context: tf.Tensor) -> Answers:  # type: ignore[override]
         cut = QuestionWindows(self.tokenizer, question, context, self.max_length)

@@ -211,6 +211,18 @@ def write_vocabulary(
     write_json(folder / "tokenizer_config.json", values | {_COUNT: len(tokens)})
 
 
+def write_for_apps(
+    folder: Path, tokens: Sequence[str], config: TokenizerConfig, length: int, is_padded: bool, fills_masks: bool
+) -> None:
+    """The `tokenizer.json` with which any binding of `tokenizers` gives a flatbuffer's rows."""
+    tokenizer = library_tokenizer(tokens, config)
+    tokenizer.add_special_tokens([config.mask_token] * fills_masks)
+    tokenizer.enable_truncation(length)
+    if is_padded:
+        tokenizer.enable_padding(length=length, pad_id=tokens.index(config.pad_token), pad_token=config.pad_token)
+    tokenizer.save(str(folder / PIPELINE_FILE), pretty=False)
+
+
 def _read_tokens(file: Path) -> list[str]:
     try:
         # Not splitlines(): some vocabularies have tokens such as U+2028.

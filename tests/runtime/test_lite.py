@@ -116,7 +116,9 @@ def test_a_rows_answer_does_not_depend_on_the_rows_around_it(lite, sample, lengt
 
 
 @pytest.mark.slow_except("int8")
-@pytest.mark.parametrize(("precision", "share", "tolerance"), [("float16", 0.52, 0.005), ("int8", 0.3, 0.05)])
+@pytest.mark.parametrize(
+    ("precision", "share", "tolerance"), [("float16", 0.52, 0.005), ("int8", 0.3, 0.05), ("int4", 0.27, 0.1)]
+)
 def test_a_lower_precision_is_smaller_and_measured(trained, sample, folder, tmp_path, precision, share, tolerance):
     small = trained.export(tmp_path, precision, *sample, format="tflite")
     assert (small / "model.tflite").stat().st_size < share * (folder / "model.tflite").stat().st_size
