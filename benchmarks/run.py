@@ -12,7 +12,7 @@ from bert_tf.cli.main import start_tensorflow
 NAMES = (
     *("classification", "stock", "lite", "students", "tasks", "fitting", "pretraining", "gpu", "retrieval", "reading"),
     *("serving", "soak", "limits", "accuracy", "few_shot", "defaults", "precisions", "releases", "long_text"),
-    *("unlabelled", "routes"),
+    *("unlabelled", "routes", "on_device"),
 )
 
 

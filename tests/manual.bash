@@ -28,6 +28,7 @@ make() {
     install | test) set -- "$@" --dry-run ;;  # This very run is the test of these two.
     demo) if [[ $# == 1 ]]; then set -- "$@" --dry-run; fi ;;&  # The next runs the same script on the same rows.
     demo) set -- "$@" ARGS="--model $TINY" ;;
+    web) set -- "$1" "$2 --noserve" ;;
     *) set -- "$1" "$2 --only_check_args" ;;  # They take from minutes to hours.
   esac
   command make --file "$ROOT/Makefile" --old-file={.venv,.venv-peers,.venv-tf220}/installed \

@@ -56,7 +56,7 @@ def reader(page, tmp_path, monkeypatch, trained_folder, exported, corpus_file):
 
 def test_every_example_is_in_a_language_that_is_run():
     fences = {fence for file in PAGES.values() for fence in re.findall(r"^```(.*)", file.read_text(), re.M)[::2]}
-    assert fences == {"sh", "python", "text"}  # The last is output.
+    assert fences == {"sh", "python", "text", "kotlin", "swift"}  # Output, and two that the manual marks as not run.
 
 
 @pytest.mark.slow_except("tasks")
@@ -89,6 +89,8 @@ def test_the_shell_examples_run(page, reader, tmp_path, corpus):
         assert "predictions" in printed and printed["model_version_status"][0]["state"] == "AVAILABLE"
     elif page in ("pretraining", "training", "accelerators"):
         assert printed["perplexity"] > 1
+    elif page == "on-device":
+        assert printed["accuracy"] > 0.9 and Path(printed["path"]).is_file() and Path("build/web/index.html").is_file()
     elif page == "export":
         assert printed["version"] == 2 and printed["precision"] == "int8"
     elif page == "tasks":
@@ -103,7 +105,7 @@ print(json.dumps(bert_tf.LiteModel("models/lite").predict({TEXTS!r})["probabilit
         np.testing.assert_allclose(found, bert_tf.load(Path("runs/student")).predict(TEXTS)["probabilities"], atol=0.02)
 
 
-@pytest.mark.slow_except("README", "python", "recipes", "serving")
+@pytest.mark.slow_except('python', 'recipes', 'serving')
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_examples_run(page, reader, trained, capsys):
     [label], names = trained.predict(["Where is my parcel?"])["label"], {}

@@ -278,6 +278,7 @@ def test_a_model_abstains_where_its_card_names_squad_2(card, threshold, tmp_path
     assert bert_tf.load(tmp_path / "ours").no_answer_threshold == threshold
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["saved_model", "tflite"])
 def test_the_export_of_a_published_classifier_takes_single_texts_and_pairs(originals, format, tmp_path):
     folder = originals / "theirs"

@@ -164,6 +164,7 @@ def test_a_cross_encoders_activation_applies_and_survives_saving(activation, tmp
     assert bert_tf.load(tmp_path / "ours").settings() == model.settings()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["saved_model", "tflite"])
 def test_an_activation_in_the_older_layout_applies_and_survives_export(format, tmp_path):
     stated = {"sbert_ce_default_activation_function": "torch.nn.modules.activation.Tanh"}
@@ -200,6 +201,7 @@ def test_a_sigmoid_makes_way_for_scores_that_it_cannot_reach(tmp_path):
     assert model.predict(PAIRS)["score"].max() > 1
 
 
+@pytest.mark.slow
 def test_an_embedder_is_still_that_embedder_after_more_pretraining(tmp_path):
     before = bert_tf.load(MINILM)
     pretrainer = bert_tf.Pretrainer.from_pretrained(MINILM)

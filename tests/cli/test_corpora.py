@@ -119,6 +119,7 @@ def test_a_notable_share_of_unknown_tokens_is_reported(pretrainer, corpus, tmp_p
 # What is held out, and where the output goes.
 
 
+@pytest.mark.slow
 def test_dev_inside_the_corpus_is_left_out_of_the_training_and_the_vocabulary(pretrain, corpus_file, caplog):
     Path("texts").mkdir()
     shutil.copy(corpus_file, "texts")
@@ -265,6 +266,7 @@ def test_a_flag_that_cannot_take_effect_is_refused(pretrain, corpus, flags, mess
         pretrain(f"--corpus {corpus.folder} --out out {flags}")
 
 
+@pytest.mark.slow
 def test_rows_over_512_give_a_new_model_the_positions_and_are_refused_for_one_without(pretrain, command, corpus):
     pretrain(f"--corpus {corpus.folder} --out out --max_length 2048 --long_fraction 0.5 --vocab_size 300")
     assert bert_tf.BertEncoder.from_pretrained("out").config.usable_positions == 2048
@@ -281,6 +283,7 @@ def test_the_long_steps_follow_the_batch_size(changes, rows):
     assert resolved("base", changes).phases()[-1].batch_size == rows
 
 
+@pytest.mark.slow
 def test_no_task_reads_positions_that_pretraining_did_not_reach(pretrainer, corpus, tmp_path):
     model = pretrainer(short_length=16, max_steps=4, long_fraction=0.5, checkpoint_steps=2)
     model.fit(corpus, checkpoint_folder=tmp_path / "steps", verbose=False)

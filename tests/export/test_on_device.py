@@ -11,7 +11,7 @@ from bert_tf.schema import TASKS
 from tests.checkpoints.families import FAMILIES, write_family
 from tests.export.in_mediapipe import ask_mediapipe, can_isolate
 from tests.export.plain_litert import SOFTWARE_GPU, in_compiled_model, on_gpu
-from tests.resources import CASED, ROBERTA, TEXTS, TINY, assert_same, slow
+from tests.resources import CASED, ROBERTA, TEXTS, SST2, TINY, assert_same, shared, slow
 
 LENGTH = 24
 SETTINGS = {
@@ -121,6 +121,17 @@ def test_mediapipe_gives_our_probabilities_and_nothing_below_the_threshold(train
         assert scores == pytest.approx(wanted, abs=1e-4)
     with pytest.raises(bert_tf.InputError, match="already exists"):
         trained.export("one.tflite", format="mediapipe")
+
+
+@needs_isolation
+@pytest.mark.slow
+def test_mediapipe_gives_our_labels_on_sst2(tmp_path):
+    texts = [line.split("\t")[0] for line in shared("data/glue/SST-2/dev.tsv").read_text().splitlines()[1:]]
+    model = bert_tf.load(SST2)
+    found = ask_mediapipe(model.export(tmp_path / "sst2.tflite", format="mediapipe"), "classify", texts)
+    agreeing = np.array([max(scores, key=scores.get) for scores in found]) == model.predict(texts)["label"]
+    print(agreeing.sum(), "of", len(texts))
+    assert agreeing.mean() >= 0.995
 
 
 @needs_isolation

@@ -17,7 +17,8 @@ from bert_tf.runtime.saved_model import GraphModel
 from bert_tf.schema import formats
 from bert_tf.schema.embed import cosines
 from bert_tf.schema.inputs import strings
-from tests.resources import SAMPLE, TEXTS, TINY, assert_same, bert_tf_command
+from bert_tf.hardware import INT8_FEATURES, cpu_has
+from tests.resources import SAMPLE, TEXTS, TINY, assert_same, bert_tf_command, slow
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's kernels are for x86")
 
@@ -26,7 +27,7 @@ def ops_of(graph):
     return [node.op for function in graph.meta_graph.graph_def.library.function for node in function.node_def]
 
 
-@pytest.fixture(scope="module", params=["bfloat16", "int8"])
+@pytest.fixture(scope="module", params=["bfloat16", *(["int8"] if cpu_has(INT8_FEATURES) else slow("int8"))])
 def reduced(request, trained, sample, tmp_path_factory):
     return trained.export(tmp_path_factory.mktemp("reduced"), request.param, *sample), request.param
 

@@ -116,6 +116,7 @@ def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
     assert loss_and_gradients(model, batch)[0] == pytest.approx((generated.loss + 50 * detected.loss).item(), abs=1e-4)
 
 
+@pytest.mark.slow_except('lm_accuracy')
 @pytest.mark.parametrize(
     ("settings", "metric"),
     [
@@ -142,6 +143,7 @@ def test_each_objective_learns_goes_on_from_its_folder_and_classifies(pretrainer
     assert len(np.unique(classifier(classifier.tokenizer(TEXTS))[:, 0])) == len(TEXTS)
 
 
+@pytest.mark.slow
 def test_one_document_trains_with_a_warning_and_another_vocabulary_is_refused(
     pretrainer, corpus_file, tiny_tokenizer, tmp_path, caplog
 ):

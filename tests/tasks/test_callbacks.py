@@ -76,6 +76,7 @@ def test_a_plateau_lowers_the_rate_and_then_stops_the_run_with_its_best_weights(
     np.testing.assert_array_equal(weights_of(model), seen[0])
 
 
+@pytest.mark.slow
 def test_backup_and_restore_ends_with_the_weights_of_a_whole_run(task, tmp_path):
     make, fit, _ = task
     fit(whole := make())

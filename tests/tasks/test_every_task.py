@@ -68,7 +68,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=["tag", "qa", *slow(*(name for name in CASES if name not in ("tag", "qa")))])
+@pytest.fixture(scope="module", params=["tag", *slow(*(name for name in CASES if name != "tag"))])
 def fitted(request):
     case = CASES[request.param]
     keras.utils.set_random_seed(0)
@@ -277,7 +277,7 @@ def test_a_keras_file_reloads(fitted, tmp_path):
     assert_same(keras.models.load_model(tmp_path / "model.keras").predict(case.hard), model.predict(case.hard))
 
 
-@pytest.mark.parametrize("name", ["qa", *slow("embed", "fill_mask")])
+@pytest.mark.parametrize("name", slow("qa", "embed", "fill_mask"))
 def test_it_trains_under_xla_in_bfloat16(small, name):
     case = CASES[name]
     model = small(TASKS[name].model_type(), **case.settings)

@@ -57,6 +57,7 @@ def test_byte_bpe_matches_tokenizers_on_generated_strings(name, texts, others):
     assert_same_tokens(ours(name), reference(name), texts + others)
 
 
+@pytest.mark.slow
 def test_byte_bpe_matches_tokenizers_on_every_assigned_code_point():
     characters = as_text(in_planes((0, 1)))
     texts = ["a1".join(characters[start : start + 200]) for start in range(0, len(characters), 200)]
@@ -96,6 +97,7 @@ def test_a_tokenizer_is_the_same_one_after_saving(tmp_path):
     assert bert_tf.Tokenizer.from_pretrained(tmp_path).splitting == ours(ALBERT).splitting != ours(ROBERTA).splitting
 
 
+@pytest.mark.slow
 def test_a_typed_special_token_stays_text_though_unigram_has_it_as_a_piece():
     found = ours(XLM_ROBERTA)("good </s> bad")["token_ids"].numpy().tolist()[0]
     assert found.count(2) == 1 and twin(XLM_ROBERTA).tokenize(b"good </s> bad")["token_ids"].tolist() == found
