@@ -51,7 +51,9 @@ def browser_milliseconds(export: Path, texts: list[str]) -> float:
 
 def measure(name: str, folder: Path) -> Iterator[list[str]]:
     data, model = Path(DATA.value) / "glue/SST-2", bert_tf.load(name)
-    calibrating = [each.texts for each in read_examples("classify", Source(data / "test.tsv"), False)][:CALIBRATING_ROWS]
+    calibrating = [each.texts for each in read_examples("classify", Source(data / "test.tsv"), False)][
+        :CALIBRATING_ROWS
+    ]
     dev = list(read_examples("classify", Source(data / "dev.tsv")))
     texts, labels = [each.texts[0] for each in dev], [each.label for each in dev]
 
@@ -69,7 +71,12 @@ def measure(name: str, folder: Path) -> Iterator[list[str]]:
     times = alternate(workers, [{"texts": texts[at * ROUND_ROWS :][:ROUND_ROWS]} for at in range(rounds(5))])
     for precision, path in exports.items():
         yield [
-            *(Path(name).name, precision, f"{(path / 'model.tflite').stat().st_size / 1e6:.1f}", f"{scores[precision]:.4f}"),
+            *(
+                Path(name).name,
+                precision,
+                f"{(path / 'model.tflite').stat().st_size / 1e6:.1f}",
+                f"{scores[precision]:.4f}",
+            ),
             f"{statistics.median(each['seconds'] for each in times[precision]) * 1000 / ROUND_ROWS:.1f}",
             ratio_with_range(times[precision], times["int8"]) if "int8" in times else "",
             f"{browser_milliseconds(export(precision, LENGTH), texts[:BROWSER_ROWS]):.0f}",

@@ -11,6 +11,7 @@ from bert_tf.schema.exporting import ExportOptions
 from bert_tf.schema.inputs import Inputs, Labels
 from bert_tf.tasks.model import TaskModel
 
+from .cascade import Cascade
 from .checks import AccuracyCheck
 from .mediapipe import MediaPipeForm, file_or_folder
 from .saved_model import next_version, write_saved_model
@@ -28,14 +29,26 @@ _FORMATS = {
     "tflite": _Format(write_tflite, new_folder),
     "mediapipe": _Format(functools.partial(write_tflite, form_type=MediaPipeForm), file_or_folder),
 }
+_CASCADES = {"saved_model": Cascade.write_saved_model, "tflite": Cascade.write_tflite}
 
 
-def export(model: TaskModel, path: str, options: ExportOptions, x: "Inputs | None", y: Labels | None) -> str:
-    """`TaskModel.export` passes a copy of the model. Returns the export's path."""
-    options.check(model.task, x is not None)
+def export(
+    model: TaskModel,
+    path: str,
+    options: ExportOptions,
+    x: "Inputs | None",
+    y: Labels | None,
+    fallback: TaskModel | None,
+) -> str:
+    """`TaskModel.export` passes copies of the models. Returns the export's path."""
+    options.check(model.task, x is not None, fallback is not None)
     if options.fixed_length is not None:
         model.max_length = options.fixed_length
     write, place = _FORMATS[options.format]
     with place(path) as (folder, staged), exact_float32():
-        write(model, staged, options, None if options.precision == "float32" else AccuracyCheck(model.predictor, x, y))
+        if fallback is not None:
+            _CASCADES[options.format](Cascade(model, fallback, x, y), staged, options)
+        else:
+            is_exact = options.precision == "float32"
+            write(model, staged, options, None if is_exact else AccuracyCheck(model.predictor, x, y))
     return folder

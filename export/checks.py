@@ -1,5 +1,6 @@
 """Checks an export before anything can serve it: its ops, its answers, and what a lower precision loses."""
 
+import copy
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -80,7 +81,7 @@ def _difference(served: np.ndarray, expected: np.ndarray) -> str | None:
 class AccuracyCheck:
     """A seeded sample of the data, in random order. Without labels, float32's own answers stand in for them."""
 
-    def __init__(self, model: Predictor, x: Inputs, y: Labels | None) -> None:
+    def __init__(self, model: Predictor, x: Inputs, y: Labels | None, most: int = MAX_ROWS) -> None:
         self._model = model
         is_retrieval = model.task.retrieves and retrieval_data(x, None) is not None
         has_targets = y is not None or is_retrieval or (not model.task.needs_labels and bool(model.task.metrics))
@@ -88,14 +89,26 @@ class AccuracyCheck:
         columns = data.columns if data else model.task.columns(x)
         if not row_count(columns):
             raise InputError("there are no texts to measure the export on")
-        rows = np.random.default_rng(0).permutation(row_count(columns))[:MAX_ROWS]
-        self._columns = {name: values[rows] for name, values in columns.items()}
+        rows = np.random.default_rng(0).permutation(row_count(columns))[:most]
+        self.columns = {name: values[rows] for name, values in columns.items()}
         self._data = data and data.take(rows)
+
+    def of(self, model: Predictor) -> "AccuracyCheck":
+        """The same rows, for another model."""
+        other = copy.copy(self)
+        other._model = model
+        for name in ("_scores", "answers"):
+            vars(other).pop(name, None)
+        return other
+
+    @property
+    def targets(self) -> np.ndarray | None:
+        return self._data.targets if self._data else None
 
     @property
     def inputs(self) -> Columns:
         """As the model reads them. An embedder is scored on pairs, but reads single texts."""
-        return self._model.task.read_columns(self._columns)
+        return self._model.task.read_columns(self.columns)
 
     def measure(self, export: Predictor, max_loss: float) -> Settings:
         """`compare`, which must find no more than that loss."""
@@ -108,8 +121,8 @@ class AccuracyCheck:
             before, after = self._scores[metric], task.report(export, data.columns, data.targets).metrics[metric]
         else:
             metric, before = "agreement", 1.0
-            after = task.agreement(self._answers, list(export.predict_rows(self._columns)))
-        loss, examples = round(before - after, 9), row_count(self._columns)
+            after = task.agreement(self.answers, list(export.predict_rows(self.columns)))
+        loss, examples = round(before - after, 9), row_count(self.columns)
         return {"metric": metric, "float32": before, "export": after, "loss": loss, "examples": examples}
 
     def accept(self, found: Settings, max_loss: float) -> Settings:
@@ -128,5 +141,5 @@ class AccuracyCheck:
         return self._model.task.report(self._model, self._data.columns, self._data.targets).metrics
 
     @functools.cached_property
-    def _answers(self) -> list[Row]:
-        return list(self._model.predict_rows(self._columns))
+    def answers(self) -> list[Row]:
+        return list(self._model.predict_rows(self.columns))

@@ -1,7 +1,7 @@
 """Writes a versioned SavedModel for stock TF Serving."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -21,7 +21,7 @@ from bert_tf.tasks.model import TaskModel, input_specs, trace
 
 from .checks import AccuracyCheck, verify_export
 from .precision import LayerPrecision, int8_layers
-from .signatures import Signature, settings_signature, short_requests, signatures
+from .signatures import Functions, Signature, settings_signature, short_requests, signatures
 
 
 @contextlib.contextmanager
@@ -37,28 +37,35 @@ def next_version(base_path: str) -> Iterator[tuple[str, Path]]:
             yield folder, staged
 
 
-def write_saved_model(model: TaskModel, folder: Path, options: ExportOptions, data: AccuracyCheck | None) -> None:
+def write_saved_model(
+    model: TaskModel,
+    folder: Path,
+    options: ExportOptions,
+    data: AccuracyCheck | None,
+    functions: Functions | None = None,
+    helpers: Sequence[TaskModel] = (),
+) -> None:
+    """`functions` take the place of the model's signatures, and may call the `helpers` too."""
     precision, fused = options.precision, options.fused
     settings = model.settings() | {"precision": precision} | ({"fused": True} if fused else {})
-    entry_points = signatures(model, with_examples=True) | {SETTINGS_SIGNATURE: settings_signature(settings)}
+    entry_points = signatures(model, True, functions) | {SETTINGS_SIGNATURE: settings_signature(settings)}
     if precision == "int8" and not cpu_has(INT8_FEATURES):
         log.warning("Without VNNI, this CPU takes minutes to check an int8 SavedModel. TFLite's int8 is fast on it.")
     arithmetic = []
-    for member in model.members():
+    for member in (*model.members(), *helpers):
         arithmetic.append(LayerPrecision(member.encoder, tf.bfloat16 if precision == "bfloat16" else tf.float32))
         if precision == "int8" and data:
             arithmetic[-1].quantized = int8_layers(member, data.inputs)
-    save_signatures(folder, entry_points, arithmetic, model.tokenizer.splitter.resources)
+    resources = [each for reader in (model, *helpers[:1]) for each in reader.tokenizer.splitter.resources]
+    save_signatures(folder, entry_points, arithmetic, resources)
     if fused:
         _fuse(folder)
     write_warmup(folder, entry_points, short_requests(model))
     model.provenance.write((folder / WARMUP_FILE).parent)
-    verify_export(folder, entry_points, is_exact=data is None)
+    verify_export(folder, entry_points, is_exact=precision == "float32")
     if data:
-        settings |= {
-            "cpu_features": _cpu_features(precision),
-            "measured": data.measure(open_saved_model(model.task, folder), options.max_loss),
-        }
+        settings |= {} if precision == "float32" else {"cpu_features": _cpu_features(precision)}
+        settings |= {"measured": data.measure(open_saved_model(model.task, folder), options.max_loss)}
     formats.SAVED_MODEL.write(folder, settings)
 
 

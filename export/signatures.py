@@ -20,16 +20,21 @@ from bert_tf.tokenization.size_checks import limited, size_checks
 
 _LONGEST_SAMPLE = 512  # In tokens. With 8,192, a server on a CPU would take minutes to warm up.
 
+type Functions = dict[str, Callable[..., Answers]]
+
 
 class Signature(NamedTuple):
     function: Callable[..., Answers]  # Takes the inputs by name.
     samples: list[Arrays]  # Warm the server up, and check the export. The first also gives the inputs' types.
 
 
-def signatures(model: TaskModel, with_examples: bool = False) -> dict[str, Signature]:
+def signatures(
+    model: TaskModel, with_examples: bool = False, functions: Functions | None = None
+) -> dict[str, Signature]:
+    """`functions` take the place of the model's own."""
     task, plain = model.task, ["A first request."]
     awkward = awkward_texts(model.max_length)
-    found = {name: Signature(function, []) for name, function in model.signatures().items()}
+    found = {name: Signature(function, []) for name, function in (functions or model.signatures()).items()}
     for x in (*task.samples(plain), *task.samples(awkward)):
         columns = task.columns(x)
         found[task.signature(columns)].samples.append(as_request(columns))

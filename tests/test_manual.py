@@ -105,7 +105,7 @@ print(json.dumps(bert_tf.LiteModel("models/lite").predict({TEXTS!r})["probabilit
         np.testing.assert_allclose(found, bert_tf.load(Path("runs/student")).predict(TEXTS)["probabilities"], atol=0.02)
 
 
-@pytest.mark.slow_except('python', 'recipes', 'serving')
+@pytest.mark.slow_except("python", "recipes", "serving")
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_the_python_examples_run(page, reader, trained, capsys):
     [label], names = trained.predict(["Where is my parcel?"])["label"], {}

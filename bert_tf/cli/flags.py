@@ -327,7 +327,7 @@ FLAGS = {
         ),
         Flag(
             "data",
-            "For a lower precision: a file, best with labels, to calibrate and to measure the loss on.",
+            "For a lower precision or a fallback: a file, best with labels, to calibrate and to measure the loss on.",
             _once,
         ),
         Flag(
@@ -336,8 +336,14 @@ FLAGS = {
             flags.DEFINE_bool,
             False,
         ),
+        Flag("fallback", "A larger model, which answers the rows that --model is unsure of."),
         Flag("fixed_length", "For a phone or a browser: static shapes, of this many tokens.", flags.DEFINE_integer),
-        Flag("max_loss", "Refuse an export that scores this much below float32.", flags.DEFINE_float, 0.01),
+        Flag(
+            "max_loss",
+            "Refuse an export that scores this much below float32, or below the fallback.",
+            flags.DEFINE_float,
+            0.01,
+        ),
         Flag("pairs", "The model reads two texts. (default: what it was fine-tuned on here)", flags.DEFINE_bool),
         _TASK,
         *_SETTING_FLAGS,

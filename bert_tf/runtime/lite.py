@@ -18,7 +18,17 @@ from bert_tf.runtime.predictor import Predictor
 from bert_tf.schema import formats, stored_task
 from bert_tf.schema.formats import ANSWERS_FILE, MODEL_FILE
 from bert_tf.schema.inputs import Arrays, Row, as_request, joined, strings, to_numpy
-from bert_tf.schema.task import DEFAULT_SIGNATURE, IDS_SIGNATURE, TOKENIZE_SIGNATURE, RowAnswer, Tokens
+from bert_tf.schema.task import (
+    ANSWERED_BY,
+    CONFIDENCE,
+    DEFAULT_SIGNATURE,
+    IDS_SIGNATURE,
+    STUDENT,
+    TEACHER,
+    TOKENIZE_SIGNATURE,
+    RowAnswer,
+    Tokens,
+)
 from bert_tf.settings import Settings
 from bert_tf.tokenization.python_tokenizer import PythonTokenizer
 
@@ -52,6 +62,8 @@ class LiteModel(Predictor):
         super().__init__(stored_task(self.settings), self._run)
         self._flatbuffer = Flatbuffer(folder, threads, interpreters)
         self._tokenizer = consistent_tokenizer(folder, folder / MODEL_FILE, self.settings)
+        has_fallback = "passed_on" in self.settings
+        self._fallback = LiteModel(folder / formats.FALLBACK_FOLDER, threads, interpreters) if has_fallback else None
         ids = np.ones((1, 1), np.int32)
         requests = {
             self.task.signature(each): as_request(each) for each in map(self.task.columns, self.task.samples([""]))
@@ -78,6 +90,23 @@ class LiteModel(Predictor):
         pending, answers = (self._answer_row(signature, row) for row in rows), list[Arrays]()
         while some := list(itertools.islice(pending, _HELD_ROWS)):
             answers += self._finish(some)
+        if self._fallback and signature != TOKENIZE_SIGNATURE:
+            return self._with_fallback(self._fallback, signature, request, answers)
+        return joined(answers)
+
+    def _with_fallback(self, teacher: "LiteModel", signature: str, request: Arrays, answers: list[Arrays]) -> Arrays:
+        """The twin of the SavedModel's, in `export/cascade.py`. Each of the `answers` is a batch of one row."""
+        scores = [] if signature == IDS_SIGNATURE else [each[self.task.confidence][0] for each in answers]
+        unsure = np.flatnonzero(np.array(scores, np.float32) < np.float32(self.task.fallback_threshold or 0))
+        for each in answers:
+            each.pop(CONFIDENCE, None)
+            each[ANSWERED_BY] = _as_batch(STUDENT)
+        taught = (
+            teacher.run(signature, {name: values[unsure] for name, values in request.items()}) if len(unsure) else {}
+        )
+        for place, row in enumerate(unsure):
+            answers[row] = {name: values[place : place + 1] for name, values in taught.items()}
+            answers[row][ANSWERED_BY] = _as_batch(TEACHER)
         return joined(answers)
 
     def _answer_row(self, signature: str, row: Row) -> RowAnswer:

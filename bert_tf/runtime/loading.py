@@ -95,7 +95,7 @@ def find_members(
     return check_members(dict(zip(map(str, names), tasks, strict=True))), load_all
 
 
-def check_members(tasks: Mapping[str, Task]) -> Task:
+def check_members(tasks: Mapping[str, Task], members: str = "the models of an ensemble") -> Task:
     """From the members' tasks, by their names, to their ensemble's: the first's, with the least length."""
     (first_name, first), *_ = tasks.items()
     if not first.has_logits:
@@ -109,7 +109,7 @@ def check_members(tasks: Mapping[str, Task]) -> Task:
     for (what, of), (name, task) in itertools.product(shared.items(), tasks.items()):
         if of(task) != of(first):
             raise InputError(
-                f"the models of an ensemble need the same {what}, but {first_name} has {of(first)!s:.200}, and {name}"
+                f"{members} need the same {what}, but {first_name} has {of(first)!s:.200}, and {name}"
                 f" has {of(task)!s:.200}"
             )
     if len(set(stated.values())) > 1:

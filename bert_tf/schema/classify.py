@@ -1,7 +1,7 @@
 """Classification of a text, or of a pair of texts."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +27,7 @@ class Classification(LabelTask, TextTask):
     metrics = ("accuracy", "f1", "matthews")
     device_output = "probabilities"
     suits_mediapipe = True
+    confidence = "score"
     description = "single-label classification"
     layout = "classify"
     has_classes = spreads_labels = True
@@ -88,6 +89,9 @@ class Classification(LabelTask, TextTask):
 
     def claims(self, answer: Row) -> list[str]:
         return [answer["label"]]
+
+    def gold_items(self, columns: Columns, targets: np.ndarray) -> list[set[Hashable]]:
+        return [{self.labels[target]} for target in targets]
 
     def label_of(self, answer: Row) -> str:
         return self.labels[int(np.argmax(answer["probabilities"]))]

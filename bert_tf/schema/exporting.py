@@ -24,13 +24,15 @@ class ExportOptions:
     fused: bool
     fixed_length: int | None
 
-    def check(self, task: Task, has_data: bool) -> None:
+    def check(self, task: Task, has_data: bool, has_fallback: bool) -> None:
         if self.format not in EXPORT_PRECISIONS:
             raise InputError(f'format "{self.format}" is not one of: {listing(EXPORT_PRECISIONS)}')
         if self.precision not in (known := EXPORT_PRECISIONS[self.format]):
             raise InputError(f'precision "{self.precision}" is not one of those of {self.format}: {listing(known)}')
         self._check_machine()
         self._check_task(task)
+        if has_fallback:
+            self._check_fallback(task, has_data)
         if not self.max_loss >= 0:
             raise InputError(f"max_loss must be 0 or more, not {self.max_loss}")
         if self.precision != "float32" and not has_data:
@@ -47,6 +49,16 @@ class ExportOptions:
             raise InputError(
                 f"a fused export in bfloat16 runs only on a CPU with {' or '.join(BFLOAT16_FEATURES)}, so it cannot be"
                 " checked on this one; export it on such a machine, or in float32"
+            )
+
+    def _check_fallback(self, task: Task, has_data: bool) -> None:
+        if not task.confidence:
+            raise InputError(f'only the tasks "classify" and "tag" take a fallback, not "{task.name}"')
+        if self.fixed_length is not None or self.format == "mediapipe":
+            raise InputError("an export for an app has no fallback; export the two models one by one")
+        if not has_data:
+            raise InputError(
+                "a fallback's threshold is chosen on rows that neither model trained on: give --data, or x"
             )
 
     def _check_task(self, task: Task) -> None:

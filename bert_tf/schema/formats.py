@@ -15,6 +15,7 @@ STAMP, PROVENANCE = "bert_tf.json", "provenance.json"
 VOCABULARY_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json")
 
 MODEL_FILE, ANSWERS_FILE, LABELS_FILE = "model.tflite", "answers.tflite", "labels.txt"
+FALLBACK_FOLDER = "fallback"  # In a TFLite folder: that of its teacher.
 WARMUP_FILE = "assets.extra/tf_serving_warmup_requests"
 # All that some library reads as part of a model. Those that a new model lacks must not outlive the old one.
 _MODEL_FILES = (

@@ -27,7 +27,7 @@ from bert_tf.readers.entities import (
 from bert_tf.schema.inputs import Columns, Labels, Row, encode, objects, with_count
 from bert_tf.schema.labels import discover_labels, label_id_lists, label_ids
 from bert_tf.schema.metrics import Mistake, Report, class_score, count_confusion
-from bert_tf.schema.task import IDS_SIGNATURE, LabelTask, RowAnswer, WordTask
+from bert_tf.schema.task import CONFIDENCE, IDS_SIGNATURE, LabelTask, RowAnswer, WordTask
 
 if TYPE_CHECKING:
     from bert_tf.readers.sources import Example
@@ -44,6 +44,7 @@ class Tagging(LabelTask, WordTask):
     metrics = ("f1", "precision", "recall", "accuracy")
     device_output = "probabilities"
     activation = "softmax"
+    confidence = CONFIDENCE
     listed = ("type", "entity", "start", "end", "score", "tags", "scores")
     has_classes = True
     description = "tagging"
@@ -116,16 +117,29 @@ class Tagging(LabelTask, WordTask):
             return enumerate(answer["tags"])
         return zip(answer["type"], answer["start"], answer["end"], strict=True)
 
+    def items_in(self, answer: Row) -> set[Hashable]:
+        return set(find_entities(answer["tags"]) if "tags" in answer else self.claims(answer))
+
+    def gold_items(self, columns: Columns, targets: np.ndarray) -> list[set[Hashable]]:
+        if "text" in columns:
+            return [{(kind, start, end) for start, end, kind in self.spans(row)} for row in targets]
+        return [set(find_entities([self.labels[index] for index in row])) for row in targets]
+
     def answer_row(self, tokenizer: "PythonTokenizer", signature: str, row: Row) -> RowAnswer:
         if signature == self.words_signature:
-            return (yield from super().answer_row(tokenizer, signature, row))
+            words = yield from super().answer_row(tokenizer, signature, row)
+            return words | self._rated(words["scores"][: words["count"]])
         ids, firsts, start, end = tokenizer.find_words(row["text"])
         words = yield from tokenizer.at_pieces(ids, firsts, self.max_length)
         entities = find_entities(words["tags"].tolist())
         edges = start[[each.first for each in entities]], end[[each.last for each in entities]]
         found = dict(zip(("entity", "start", "end"), tokenizer.cut_spans(row["text"], *edges), strict=True))
         scores = np.array([words["scores"][first : last + 1].mean() for _, first, last in entities], np.float32)
-        return with_count({"type": np.array([each.type for each in entities], object), "score": scores, **found})
+        types = np.array([each.type for each in entities], object)
+        return with_count({"type": types, "score": scores, **found}) | self._rated(words["scores"])
+
+    def _rated(self, scores: np.ndarray) -> Row:
+        return {} if self.fallback_threshold is None else {CONFIDENCE: scores.min(initial=1)}
 
     def report(self, model: "Predictor", columns: Columns, targets: np.ndarray) -> Report:
         if "text" in columns:

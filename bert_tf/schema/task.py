@@ -39,6 +39,9 @@ IDS_SIGNATURE = "from_ids"
 TOKENIZE_SIGNATURE = "tokenize"
 SETTINGS_SIGNATURE = "settings"
 
+# In an export with a fallback: the output that names a row's model, its values, and a tagger's least probability.
+ANSWERED_BY, STUDENT, TEACHER, CONFIDENCE = "answered_by", "student", "teacher", "confidence"
+
 LONG_LENGTH, _PAPER_LENGTH = 512, 128  # Of a new head for whole texts: by default, and under a recipe.
 
 Tokens = tuple[list[int], list[int]]  # A row's token ids and segment ids.
@@ -63,6 +66,7 @@ class Task:
     per_token_signatures: ClassVar[tuple[str, ...]] = ()  # Their replies have an entry for each token or given word.
     runner_outputs: ClassVar[tuple[str, ...]] = ()  # Further outputs of the flatbuffer, which `answer_row` needs.
     device_output: ClassVar[str] = ""  # The one output of a flatbuffer of fixed length, if the task has that form.
+    confidence: ClassVar[str] = ""  # The output by which a row is passed on to a fallback, if the task takes one.
     suits_mediapipe: ClassVar[bool] = False
     scores_vocabulary: ClassVar[bool] = False  # An answer takes a score for every token of the vocabulary.
 
@@ -80,6 +84,7 @@ class Task:
     splits_batches: ClassVar[bool] = False  # Without a recipe, a batch of long rows is trained on in parts.
 
     max_length: int = 128  # Tokens that the encoder reads at once.
+    fallback_threshold: float | None = None  # Only an export with a fallback has one, and only it records one.
     # Settings that the caller left out, each with the value that suits the data-driven defaults and that of the paper.
     # `fit` chooses between them, unless it resumes a run. This field is not recorded.
     open_settings: dict[str, tuple[Setting, Setting]] = dataclasses.field(
@@ -136,7 +141,8 @@ class Task:
 
     def settings(self) -> Settings:
         values = dataclasses.asdict(self)
-        return {"task": self.name, **{name: values[name] for name in values if name != "open_settings"}}
+        unrecorded = {"open_settings", *["fallback_threshold"] * (self.fallback_threshold is None)}
+        return {"task": self.name, **{name: values[name] for name in values if name not in unrecorded}}
 
     def head_config(self) -> Settings:
         """The head's part of `config.json`."""
@@ -219,6 +225,13 @@ class Task:
     def claims(self, answer: Row) -> Iterable[Hashable]:
         """The things that an answer asserts."""
         return [self.label_of(answer)]
+
+    def items_in(self, answer: Row) -> set[Hashable]:
+        """Those that the main metric counts, in a task that takes a fallback."""
+        return set(self.claims(answer))
+
+    def gold_items(self, columns: Columns, targets: np.ndarray) -> list[set[Hashable]]:
+        raise NotImplementedError
 
     def agreement(self, expected: list[Row], found: list[Row]) -> float:
         """How alike two models' answers are, where there are no labels. By default it is the F1 of their claims."""

@@ -599,6 +599,7 @@ class TaskModel[TaskType: Task](Trainer):
         format: str = "saved_model",
         fused: bool = False,
         fixed_length: int | None = None,
+        fallback: "TaskModel | None" = None,
     ) -> Path | str:
         """Write a checked export of a copy of the model, and return its folder; a URL as a string.
 
@@ -611,10 +612,16 @@ class TaskModel[TaskType: Task](Trainer):
             format: "saved_model", "tflite" or "mediapipe".
             fused: Whether a SavedModel gets oneDNN's fused kernels, which are faster but run only on x86 CPUs.
             fixed_length: For a phone or a browser, a flatbuffer takes one row of this many tokens and returns numbers.
+            fallback: A larger model, which answers where this one is unsure. `max_loss` is then measured against it.
         """
         exporting = importlib.import_module("bert_tf.export")
         options = ExportOptions(format, precision, max_loss, fused, fixed_length)
-        folder = exporting.export(self.merged_copy(), storage.join(base_path), options, x, y)
+        if not isinstance(fallback, TaskModel | None):
+            raise InputError(
+                f"fallback must be a model, such as bert_tf.load gives for a model folder, not {fallback!r:.60}"
+            )
+        teacher = None if fallback is None else fallback.merged_copy()
+        folder = exporting.export(self.merged_copy(), storage.join(base_path), options, x, y, teacher)
         return folder if storage.is_remote(folder) else Path(folder)
 
     def merged_copy(self) -> Self:

@@ -15,6 +15,7 @@ from bert_tf.readers.entities import OUTSIDE, is_prefixed, parse_tag, tags_of_wo
 from bert_tf.schema.inputs import PREDICT_BATCH_SIZE, in_batches, objects
 from bert_tf.schema.labels import LabelledData
 from bert_tf.schema.tag import Tagging
+from bert_tf.schema.task import CONFIDENCE
 from bert_tf.settings import given
 from bert_tf.tasks.fitting import KerasLoss, token_crossentropy
 from bert_tf.tasks.model import Answers, TaskModel
@@ -95,12 +96,21 @@ class TokenTagger(TaskModel[Tagging]):
             self.reduced_logits(WordWindows(self.tokenizer, words, self.max_length).features), axis=1
         )
         found = {"tag": tf.cast(tag, tf.int32), "score": score, "start": start, "end": end}
-        return group_entities(self.labels, text, words.counts, found)
+        return group_entities(self.labels, text, words.counts, found) | self._rated(score, words.counts)
 
     def tag_words(self, words: tf.Tensor, length: tf.Tensor) -> Answers:
         split = given_words(self.tokenizer, words, length)
         features = WordWindows(self.tokenizer, split, self.max_length).features | {"count": split.counts}
-        return self.decode(self.reduced_logits(features), features)
+        values = self.reduced_logits(features)
+        return self.decode(values, features) | self._rated(values[:, 1], split.counts)
+
+    def _rated(self, scores: tf.Tensor, counts: tf.Tensor) -> Answers:
+        """For a fallback, a text is as sure as its least sure word."""
+        if self.task.fallback_threshold is None:
+            return {}
+        return {
+            CONFIDENCE: tf.minimum(tf.math.unsorted_segment_min(scores, ragged.spread(counts)[0], tf.size(counts)), 1)
+        }
 
     def signatures(self) -> dict[str, Callable[..., Answers]]:
         return super().signatures() | {Tagging.words_signature: self.tag_words}

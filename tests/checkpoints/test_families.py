@@ -60,7 +60,7 @@ def test_every_layers_states_are_those_of_transformers(name, tmp_path):
         np.testing.assert_allclose(found, np.stack(outputs.hidden_states, 2)[mask], atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow_except('ForSequenceClassification')
+@pytest.mark.slow_except("ForSequenceClassification")
 @pytest.mark.parametrize(
     ("name", "head"),
     [
@@ -137,7 +137,7 @@ def test_entities_and_answers_are_learnt_and_slice_the_text_in_both_exports(name
             assert [text[row["start"] : row["end"]] or None for row, text in zip(rows, SENTENCES, strict=True)] == y
 
 
-@pytest.mark.slow_except('albert')
+@pytest.mark.slow_except("albert")
 @pytest.mark.parametrize("name", ["modernbert-mean", "albert", "xlnet", *slow("electra", "mpnet", "deberta-v2")])
 def test_adapters_keras_files_and_students_keep_the_logits(name, tmp_path):
     head = "ForSequenceClassification"

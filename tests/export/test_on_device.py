@@ -11,7 +11,7 @@ from bert_tf.schema import TASKS
 from tests.checkpoints.families import FAMILIES, write_family
 from tests.export.in_mediapipe import ask_mediapipe, can_isolate
 from tests.export.plain_litert import SOFTWARE_GPU, in_compiled_model, on_gpu
-from tests.resources import CASED, ROBERTA, TEXTS, SST2, TINY, assert_same, shared, slow
+from tests.resources import CASED, ROBERTA, SST2, TEXTS, TINY, assert_same, shared, slow
 
 LENGTH = 24
 SETTINGS = {

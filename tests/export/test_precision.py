@@ -12,12 +12,12 @@ from bert_tf.serving.settings import ServerSettings
 
 import bert_tf
 from bert_tf import hardware
+from bert_tf.hardware import INT8_FEATURES, cpu_has
 from bert_tf.runtime.predictor import Predictor
 from bert_tf.runtime.saved_model import GraphModel
 from bert_tf.schema import formats
 from bert_tf.schema.embed import cosines
 from bert_tf.schema.inputs import strings
-from bert_tf.hardware import INT8_FEATURES, cpu_has
 from tests.resources import SAMPLE, TEXTS, TINY, assert_same, bert_tf_command, slow
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's kernels are for x86")

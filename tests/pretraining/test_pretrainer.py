@@ -116,7 +116,7 @@ def test_electras_losses_are_those_of_transformers(pretrainer, corpus):
     assert loss_and_gradients(model, batch)[0] == pytest.approx((generated.loss + 50 * detected.loss).item(), abs=1e-4)
 
 
-@pytest.mark.slow_except('lm_accuracy')
+@pytest.mark.slow_except("lm_accuracy")
 @pytest.mark.parametrize(
     ("settings", "metric"),
     [

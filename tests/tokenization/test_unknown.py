@@ -5,7 +5,7 @@ import bert_tf
 THAI = "สวัสดีครับ"  # One [UNK] to an English vocabulary.
 
 
-@pytest.mark.slow_except('TextClassifier')
+@pytest.mark.slow_except("TextClassifier")
 @pytest.mark.parametrize(
     ("model_type", "settings", "x", "y"),
     [
