@@ -14,8 +14,9 @@ from ai_edge_litert.tools import flatbuffer_utils
 from bert_tf.modeling.layers import Dense
 from bert_tf.settings import Settings
 from bert_tf.tasks.model import TaskModel
+from bert_tf.tasks.observing import Observed, observe
 
-from .calibration import Observed, Rounded, error_by_token, four_bit_weights, observe
+from .calibration import Rounded, error_by_token, four_bit_weights
 from .checks import AccuracyCheck
 from .flatbuffer import DynamicForm
 

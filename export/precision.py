@@ -21,10 +21,11 @@ from bert_tf.modeling.layers import ACTIVATIONS, Dense, LayerNorm, dense, normal
 from bert_tf.runtime.saved_model import DENSE, DENSE_GELU, INT8_OP, LAYER_NORM
 from bert_tf.schema.inputs import Columns
 from bert_tf.tasks.model import TaskModel
+from bert_tf.tasks.observing import observe
 from bert_tf.tokenization.tokenizer import Features
 from bert_tf.training.strategies import computing_in
 
-from .calibration import LEVELS, Grid, Product, channel_grid, observe, product, shared_grid
+from .calibration import LEVELS, Grid, Product, channel_grid, product, shared_grid
 
 _FEW_TOKENS = 64  # Up to here, oneDNN's float32 norm takes longer to wake its threads than the plain one to finish.
 

@@ -130,7 +130,9 @@ def distill(values: flags.FlagValues) -> None:
 
         _set_seed(recipe)
         with strategy.scope():
-            student = distillation.student_for(teacher := load_teacher(), values.student)
+            student = distillation.student_for(
+                teacher := load_teacher(), values.student, values.blocks, values.units, x
+            )
         scores = _epoch_scores(student, recipe, dev)
         log.info("Training on %s.", counted(len(x) + len(unlabelled or []), "example"))
         weights = typed_flags(values, [field.name for field in dataclasses.fields(distillation.LossWeights)])

@@ -269,6 +269,8 @@ FLAGS = {
         Flag("dev", "A labelled file on which to score both.", _once),
         Flag("unlabelled", "A file of further texts, which the teacher labels.", _once),
         _TASK,
+        Flag("blocks", "Keep only this many of the student's blocks.", flags.DEFINE_integer),
+        Flag("units", "Keep only this many feed-forward units in each of its blocks.", flags.DEFINE_integer),
         Flag("config", "A recipe: a TOML file, or the name of a shipped one. (default: distill)"),
         Flag("temperature", "Softens both models' probabilities. (default: 2)", flags.DEFINE_float),
         Flag(

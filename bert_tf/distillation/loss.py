@@ -72,16 +72,26 @@ class DistillationLoss(CompiledLoss):
         """Asking the teacher takes most of a step, and every epoch asks the same, so its outputs are cached.
 
         For each token they would be too large, and replicas share the teacher's work among them anyway.
+        A student of another vocabulary needs the cache, as the teacher cannot read its batches.
         """
-        student = self.model
-        self._align(for_step(student, student.token_batches(data, batch_size, seed)))
-        if student.has_token_targets or not is_alone(student.strategy) or not isinstance(data, LabelledData):
-            return batches
-        if steps * batch_size <= 1.5 * (rows := len(data.targets)):
-            return batches
-        return _with_cached(
-            batches, self._teach, student.token_batches(data, batch_size, None), rows, student.max_length
-        )
+        student, rows = self.model, len(data.targets) if isinstance(data, LabelledData) else 0
+        is_needed = student.tokenizer.splitting != self._teacher.tokenizer.splitting
+        if is_needed and not rows:
+            raise InputError("a student of another vocabulary takes its data in memory, not from tf.data")
+
+        def both(seed: int | None) -> tf.data.Dataset:
+            """The same rows as the teacher and the student read them."""
+            if is_needed:
+                each = (model.token_batches(data, batch_size, seed) for model in (self._teacher, student))
+                return mapped(tf.data.Dataset.zip(*each), lambda theirs, own: (theirs[0], own[0]))
+            return mapped(for_step(student, student.token_batches(data, batch_size, seed)), lambda own, *_: (own, own))
+
+        self._align(both(seed))
+        pays = not student.has_token_targets and is_alone(student.strategy) and 0 < 1.5 * rows < steps * batch_size
+        cached = _with_cached(batches, self._teach, both(None), rows, student.max_length) if is_needed or pays else None
+        if is_needed and cached is None:
+            raise InputError("the teacher's outputs for these rows take over 2 GB; give a student of its vocabulary")
+        return batches if cached is None else cached
 
     def share(
         self, part: Batch, real: tf.Tensor | None, totals: tf.Tensor, dropout: Dropout
@@ -115,13 +125,13 @@ class DistillationLoss(CompiledLoss):
         It needs no training, and unlike a learnt matrix it cannot do the student's learning for it.
         """
 
-        @tf.function(input_signature=[batches.element_spec[0]], autograph=False)
-        def states(features: Features) -> list[tf.Tensor]:
-            return [self._forward(model, features, Dropout())[1] for model in (self._teacher, self.model)]
+        @tf.function(input_signature=batches.element_spec, autograph=False)
+        def states(theirs: Features, own: Features) -> list[tf.Tensor]:
+            return [self._forward(*each, Dropout())[1] for each in ((self._teacher, theirs), (self.model, own))]
 
         parts = []
-        for features, *_ in batches:
-            theirs, own = map(np.asarray, states(features))
+        for features in batches:
+            theirs, own = map(np.asarray, states(*features))
             parts.append((theirs[real := theirs.any((2, 3))], own[real]))
             if sum(len(part) for part, _ in parts) >= _ALIGNING_TOKENS:
                 break
@@ -152,15 +162,18 @@ class DistillationLoss(CompiledLoss):
 
 def _with_cached(
     batches: tf.data.Dataset, teach: Callable[[Features], Features], once: tf.data.Dataset, rows: int, width: int
-) -> tf.data.Dataset:
-    """Add `teach`'s outputs to the features of `batches`, if they fit in memory. `once` has each of the `rows` once."""
+) -> tf.data.Dataset | None:
+    """Add `teach`'s outputs to the features of `batches`, if they fit in memory.
+
+    `once` has each of the `rows` once, as the teacher's features and as the student's.
+    """
     function = tf.function(teach, [once.element_spec[0]], autograph=False)
     keys, done, cache = np.empty(rows, np.int64), 0, dict[str, np.ndarray]()
-    for features, *_ in tqdm.tqdm(once, unit=" batches", leave=False, disable=None, delay=2):
-        outputs = {name: values.numpy() for name, values in function(features).items()}
+    for theirs, features in tqdm.tqdm(once, unit=" batches", leave=False, disable=None, delay=2):
+        outputs = {name: values.numpy() for name, values in function(theirs).items()}
         if not cache:
             if rows * sum(values[0].nbytes for values in outputs.values()) > MAX_CACHE_BYTES:
-                return batches
+                return None
             log.info("The teacher reads the %d examples once, for all epochs.", rows)
             cache = {name: np.empty((rows, *values.shape[1:]), values.dtype) for name, values in outputs.items()}
         places = slice(done, done := done + len(features["token_ids"]))

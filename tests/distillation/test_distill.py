@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from bert_tf.distillation.loss import DistillationLoss, LossWeights
 from bert_tf.modeling.layers import Dropout
 from bert_tf.schema import TASKS
 from bert_tf.tokenization.vocabulary import TokenizerConfig
-from tests.resources import SAMPLE, TEXTS, assert_same, bert_tf_command, weights_of
+from tests.checkpoints.families import their_class, write_family
+from tests.resources import CASED, SAMPLE, TEXTS, TINY, assert_same, bert_tf_command, slow, weights_of
 
 SHORT = ["Ada went to Paris", "It rains", "Bob Smith met Ada", "Nothing in Rome"]
 TAGS = [["B-PER", "O", "O", "B-LOC"], ["O", "O"], ["B-PER", "I-PER", "O", "B-PER"], ["O", "O", "B-LOC"]]
@@ -103,14 +105,55 @@ def test_a_student_of_the_teachers_blocks_starts_as_their_copy(trained):
         np.testing.assert_array_equal(block.expand.kernel, trained.encoder.blocks[index].expand.kernel)
 
 
+def test_a_pretrained_student_may_keep_only_some_blocks(trained):
+    [block] = student_for(trained, TINY, blocks=1).encoder.blocks
+    np.testing.assert_array_equal(
+        block.expand.kernel, bert_tf.BertEncoder.from_pretrained(TINY).blocks[0].expand.kernel
+    )
+
+
+@pytest.mark.parametrize("family", ["roberta", *slow("modernbert", "albert", "xlnet")])
+def test_pruning_units_that_others_repeat_changes_nothing_and_transformers_loads_the_rest(family, sample, tmp_path):
+    """Of 24 units, 18 are copies of two, and the last 6 go nowhere."""
+    model = bert_tf.load(write_family(tmp_path / "whole", family, "ForSequenceClassification"))
+    sources = np.array([*[0, 1] * 9, *range(18, 24)])
+    for block in model.encoder.blocks:
+        for weight in block.expand.weights:
+            weight.assign(weight.numpy()[..., np.append(sources, sources + 24)[: weight.shape[-1]]])
+        block.contract.kernel.assign(block.contract.kernel.numpy() * (np.arange(24) < 18)[:, None])
+    with mock.patch("bert_tf.distillation.students._RIDGE", 1e-4):
+        pruned = student_for(model, model, units=10, x=sample[0])
+    tokens = model.tokenizer(["The parcel is late."])
+    np.testing.assert_allclose(pruned(tokens), model(tokens), atol=0.002)
+    pruned.save_pretrained(tmp_path / "pruned")
+    peer = their_class(family, "ForSequenceClassification").from_pretrained(tmp_path / "pruned")
+    inputs = {"input_ids": tokens["token_ids"], "token_type_ids": tokens["segment_ids"]}
+    logits = peer(**{name: torch.tensor(ids.numpy()) for name, ids in inputs.items()}).logits.detach()
+    np.testing.assert_allclose(pruned(tokens), logits, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_student_of_another_vocabulary_learns_the_teachers_probabilities(trained, sample, small):
+    tokenizer = bert_tf.Tokenizer.from_pretrained(CASED)
+    student = bert_tf.TextClassifier(
+        small(bert_tf.TextClassifier, 1, 0.0, labels=trained.labels).encoder, tokenizer, trained.task
+    )
+    wrong = sample[1][::-1]
+    bert_tf.distill(trained, student, sample[0], wrong, teacher_weight=1, epochs=40, learning_rate=1e-2, **QUICK)
+    assert np.mean(student.predict(sample[0])["label"] == trained.predict(sample[0])["label"]) > 0.95
+
+
 def test_an_unfit_student_or_teacher_is_refused(trained, small):
     cased = bert_tf.Tokenizer(trained.tokenizer.vocabulary, TokenizerConfig(do_lower_case=False))
-    other = bert_tf.TextClassifier(small(bert_tf.TextClassifier, labels=trained.labels).encoder, cased, trained.task)
+    tagger = small(bert_tf.TokenTagger, labels=["O", "B-PER"])
+    with pytest.raises(bert_tf.InputError, match="same tokens"):
+        bert_tf.distill(tagger, bert_tf.TokenTagger(tagger.encoder, cased, tagger.task), TEXTS)
+    with pytest.raises(bert_tf.InputError, match="student's 512, not 513"):
+        bert_tf.distill(trained, 1, TEXTS, units=513)
     for student, message in (
         (3, "from 1 to 2"),
         ([0], "numbered from 1"),
         (trained, "another model"),
-        (other, "same tokens"),
     ):
         with pytest.raises(bert_tf.InputError, match=message):
             bert_tf.distill(trained, student, TEXTS)
@@ -122,7 +165,7 @@ def test_an_unfit_student_or_teacher_is_refused(trained, small):
 def test_the_command_writes_a_model_folder_and_compares_the_two(trained, trained_folder, sample, tmp_path):
     (unlabelled := tmp_path / "more.txt").write_text("\n".join(text.upper() for text in sample[0][:40]))
     flags = ["--student=1", "--train", SAMPLE, "--dev", SAMPLE, "--unlabelled", unlabelled, "--learning_rate=1e-3"]
-    flags.append("--text_column=text")
+    flags += ["--text_column=text", "--units=256"]
     done = bert_tf_command("distill", "--teacher", trained_folder, *flags, "--out", tmp_path / "student")
     printed, student = json.loads(done.stdout), bert_tf.load(tmp_path / "student")
     assert printed["steps"] == 6 * (120 + 40) // 32
