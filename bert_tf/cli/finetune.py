@@ -28,7 +28,8 @@ from bert_tf.cli.files import (
 )
 from bert_tf.cli.flags import SETTINGS, typed_flags
 from bert_tf.cli.outputs import CHECKPOINTS, check_folders, claimed, save_run
-from bert_tf.cli.seeds import best_of_seeds
+from bert_tf.cli.plots import draw_search
+from bert_tf.cli.trials import Trials, best_of_seeds, smallest_student
 from bert_tf.errors import InputError, counted, listing, log
 from bert_tf.readers.layouts import DataFile
 from bert_tf.runtime.loading import find_trainable
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from bert_tf.training.resume import EpochScores
 
 _TIMED_ROWS, _MOST_SEEDS = 256, 100
+_SEARCH_PLOT = "search.png"
 
 
 def finetune(values: flags.FlagValues) -> None:
@@ -97,18 +99,17 @@ def finetune(values: flags.FlagValues) -> None:
         if (values.seeds or 1) == 1:
             model, summary = train_with(first, checkpoints)
         else:
-            digest = hashlib.sha256(
-                repr([*(file.examples for file in (train, *dev)), *(unlabelled or [])]).encode()
-            ).hexdigest()
             stated = {key: value for key, value in recipe.deciding().items() if name or key in _recipe_flags(values)}
             run = task.settings() | dict.fromkeys(recipe.deciding()) | stated
             run |= {
                 "model": values.model,
                 "vocab_size": checkpoint.config.vocab_size,
-                "the data's checksum": digest[:16],
+                "the data's checksum": _checksum([*(file.examples for file in (train, *dev)), *(unlabelled or [])]),
             }
             seeds = range(first, first + values.seeds)
-            best, summary = best_of_seeds(train_with, seeds, recipe.keep_best or metrics[0], checkpoints, run)
+            best, summary = best_of_seeds(
+                train_with, seeds, recipe.keep_best or metrics[0], Trials(checkpoints, run, strategy)
+            )
             with strategy.scope():
                 model = find_trainable(best, None, {})[1]()
         save_run(model, values.out, values.adapter_out)
@@ -117,43 +118,81 @@ def finetune(values: flags.FlagValues) -> None:
 
 def distill(values: flags.FlagValues) -> None:
     recipe = _recipe(values, "distill")
+    _check_search(values)
     check_folders(values)
     task, load_teacher = find_trainable(values.teacher, task_name(values), typed_flags(values, SETTINGS))
     check_teacher(task)
     check_metric(recipe.keep_best, task.metrics, bool(values.dev))
     x, y = read_maybe_labelled(one_source(values.train, TRAIN, values, task), task)
     dev = read_labelled(one_source(values.dev, DEV, values, task), type(task)).checked_by(task) if values.dev else None
-    unlabelled = _unlabelled(values, task)
+    unlabelled, columns = _unlabelled(values, task), dev.columns if dev else task.columns(x)
+
+    def train(size: tuple[int | None, int | None], checkpoints: str) -> "tuple[TaskModel, Settings]":
+        _set_seed(recipe)
+        with strategy.scope():
+            student = distillation.student_for(teacher, values.student, *size, x)
+        scores = _epoch_scores(student, recipe, dev)
+        log.info("Training on %s.", counted(len(x) + len(unlabelled or []), "example"))
+        with contextlib.redirect_stdout(sys.stderr):
+            arguments = _fit_arguments(recipe, checkpoints, scores)
+            distillation.distill(teacher, student, x, y, unlabelled, **weights, **arguments)
+        return student, {**scores.scores, **_steps(student), "student": scores.scores | _cost(student, columns)}
 
     with claimed(values) as strategy:
         from bert_tf import distillation
+        from bert_tf.training.strategies import is_chief
 
-        _set_seed(recipe)
-        with strategy.scope():
-            student = distillation.student_for(
-                teacher := load_teacher(), values.student, values.blocks, values.units, x
-            )
-        scores = _epoch_scores(student, recipe, dev)
-        log.info("Training on %s.", counted(len(x) + len(unlabelled or []), "example"))
         weights = typed_flags(values, [field.name for field in dataclasses.fields(distillation.LossWeights)])
-        with contextlib.redirect_stdout(sys.stderr):
-            distillation.distill(
-                teacher,
-                student,
-                x,
-                y,
-                unlabelled,
-                **weights,
-                **_fit_arguments(recipe, storage.join(values.out, CHECKPOINTS), scores),
-            )
+        with strategy.scope():
+            teacher = load_teacher()
+        taught = (teacher.predictor.report_on(dev).metrics if dev else {}) | _cost(teacher, columns)
+        checkpoints = storage.join(values.out, CHECKPOINTS)
+        if values.max_loss is None:
+            student, summary = train((values.blocks, values.units), checkpoints)
+        else:
+            run = task.settings() | recipe.deciding() | weights | {"teacher": values.teacher, "student": values.student}
+            run["the data's checksum"] = _checksum([x, y, unlabelled, [list(each) for each in columns.values()]])
+            trials, metric = Trials(checkpoints, run, strategy), task.export_metric or task.metrics[0]
+            least, whole = taught[metric] - values.max_loss, distillation.student_for(teacher, values.student)
+            best, tried = smallest_student(train, whole.encoder.config, metric, least, values.max_minutes, trials)
+            with strategy.scope():
+                student = find_trainable(trials.model_folder(best.name), None, {})[1]()
+            sizes = [size._asdict() | each["student"] for size, each in tried.items()]
+            summary = tried[best] | best._asdict() | {"tried": sizes}
         save_run(student, values.out)
 
-    columns, teachers = (dev.columns, teacher.predictor.report_on(dev).metrics) if dev else (task.columns(x), {})
-    both = {"teacher": teachers | _cost(teacher, columns), "student": scores.scores | _cost(student, columns)}
-    print(f"{'':22}{'teacher':>12}{'student':>12}", file=sys.stderr)
+    _print_comparison({"teacher": taught, "student": summary["student"]})
+    print(json.dumps(summary | {"teacher": taught}))
+    if values.max_loss is not None and is_chief(strategy):
+        draw_search(summary["tried"], taught, metric, least, storage.join(values.out, _SEARCH_PLOT))
+        if summary[metric] < least:
+            raise InputError(
+                f"no student reached {metric} {least:.4f}; the best, with {summary[metric]:.4f}, is in {values.out}."
+                " Give a larger student, more data or more time, or export this one with --fallback"
+            )
+
+
+def _check_search(values: flags.FlagValues) -> None:
+    if values.max_loss is None:
+        if values["max_minutes"].present:
+            raise InputError("--max_minutes is for the search that --max_loss starts")
+        return
+    if not values.dev:
+        raise InputError("--max_loss needs --dev, on which the students are compared")
+    if values.blocks is not None or values.units is not None:
+        raise InputError("--max_loss chooses --blocks and --units itself")
+    if not (values.max_loss >= 0 and values.max_minutes > 0):
+        raise InputError("--max_loss must be 0 or more, and --max_minutes more than 0")
+
+
+def _print_comparison(both: dict[str, Scores]) -> None:
+    print(f"{'':22}" + "".join(f"{name:>12}" for name in both), file=sys.stderr)
     for key in both["student"]:
         print(f"{key:22}" + "".join(f"{round(figures[key], 4):12,}" for figures in both.values()), file=sys.stderr)
-    print(json.dumps({**scores.scores, **_steps(student), **both}))
+
+
+def _checksum(rows: object) -> str:
+    return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
 
 
 def _unlabelled(values: flags.FlagValues, task: Task) -> list[object] | None:

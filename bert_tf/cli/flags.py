@@ -269,6 +269,12 @@ FLAGS = {
         Flag("dev", "A labelled file on which to score both.", _once),
         Flag("unlabelled", "A file of further texts, which the teacher labels.", _once),
         _TASK,
+        Flag(
+            "max_loss",
+            "Search for the smallest student that scores at most this far below the teacher.",
+            flags.DEFINE_float,
+        ),
+        Flag("max_minutes", "The search starts no student that would end later.", flags.DEFINE_float, 60),
         Flag("blocks", "Keep only this many of the student's blocks.", flags.DEFINE_integer),
         Flag("units", "Keep only this many feed-forward units in each of its blocks.", flags.DEFINE_integer),
         Flag("config", "A recipe: a TOML file, or the name of a shipped one. (default: distill)"),

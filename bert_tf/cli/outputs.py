@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from bert_tf.training.trainer import Trainer
 
 CHECKPOINTS, LOGS, CURVES = "checkpoints", "logs", "curves.png"
-_OURS = re.compile(r"step-\d{8,}|seed-\d+|corpus-[0-9a-f]{16}|\.partial-.*|\.DS_Store")
+_OURS = re.compile(r"step-\d{8,}|size-\d+x\d+|seed-\d+|corpus-[0-9a-f]{16}|\.partial-.*|\.DS_Store")
 
 
 def check_folders(values: flags.FlagValues, adapter_out: str | None = None) -> None:

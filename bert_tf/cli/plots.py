@@ -9,6 +9,7 @@ from bert_tf import storage
 from bert_tf.checkpoints.provenance import Curves
 from bert_tf.errors import InputError, printable
 from bert_tf.schema.metrics import Confusion
+from bert_tf.settings import Settings
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_DRAWN_LABELS, _MAX_CURVES = 100, 4
@@ -59,3 +60,17 @@ def draw_curves(curves: Curves, path: str) -> None:
         axes.grid(alpha=0.3)
     with storage.local_file(path) as staged:
         figure.savefig(staged)
+
+
+def draw_search(students: list[Settings], teacher: Settings, metric: str, least: float, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="examples a second, in float32", ylabel=metric)
+    axes.axhline(least, color="grey", linestyle="--", label="the least allowed")
+    names = ["teacher", *(f"{each['blocks']} blocks, {each['units']} units" for each in students)]
+    for name, figures in zip(names, (teacher, *students), strict=True):
+        axes.plot(figures["examples_per_second"], figures[metric], "s" if figures is teacher else "o", label=name)
+    axes.legend()
+    with storage.local_file(path) as staged:
+        figure.savefig(staged, dpi=120)

@@ -7,6 +7,7 @@ import tensorflow as tf
 import torch
 
 import bert_tf
+from bert_tf.cli.trials import smallest_student
 from bert_tf.distillation import student_for
 from bert_tf.distillation.loss import DistillationLoss, LossWeights
 from bert_tf.modeling.layers import Dropout
@@ -173,3 +174,33 @@ def test_the_command_writes_a_model_folder_and_compares_the_two(trained, trained
     assert printed["teacher"]["parameters"] == trained.count_params() > printed["student"]["parameters"]
     assert done.stderr.count("120 examples with 4 labels") == 2  # Once for --train and once for --dev.
     assert "examples_per_second" in done.stderr and len(student.encoder.blocks) == 1
+
+
+def test_the_search_finds_the_least_work_that_is_good_enough_in_its_time():
+    def share(blocks, units):
+        return blocks * (4 * 384**2 + 2 * 384 * units) / (6 * 12 * 384**2)
+
+    def search(least, minutes=60):
+        """A student scores its share of the whole model's products, and the whole would train for ten minutes."""
+        trials = mock.Mock(result=lambda _, train: ({"f1": (found := share(*train.args[0]))}, 600 * found))
+        whole = bert_tf.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+        return smallest_student(print, whole, "f1", least, minutes, trials)
+
+    shares = [share(blocks, units) for blocks in range(1, 7) for units in (768, 1536)]
+    for least in np.linspace(0, 1.1, 23):
+        best, tried = search(least)
+        assert share(*best) == min((each for each in shares if each >= least), default=1) and len(tried) <= 4
+    best, tried = search(2, minutes=15)
+    assert len(tried) == 2 and 10 * sum(share(*size) for size in tried) <= 15 and best == list(tried)[-1]
+
+
+@pytest.mark.slow
+def test_the_command_saves_the_student_that_its_search_chose(trained_folder, sample, command, tmp_path):
+    flags = f"--teacher {trained_folder} --student 2 --train {SAMPLE} --dev {SAMPLE} --learning_rate 1e-3"
+    [printed] = command(f"distill {flags} --max_loss 0.1 --out found")
+    student = bert_tf.load("found")
+    config = student.encoder.config
+    assert (config.num_hidden_layers, config.intermediate_size) == (printed["blocks"], printed["units"]) == (1, 256)
+    assert student.score(*sample)["accuracy"] == printed["accuracy"] >= printed["teacher"]["accuracy"] - 0.1
+    assert len(printed["tried"]) == 2 and (tmp_path / "found/search.png").is_file()
+    assert not list((tmp_path / "found/checkpoints").iterdir())
