@@ -50,7 +50,8 @@ def locate(name_or_folder: str | Path, weights: bool = True) -> Path:
     if path.is_dir():
         return path
     if path.exists():
-        raise InputError(f"{name_or_folder} is a file; give the folder that holds the model")
+        remedy = "; an export to a path without .tflite makes one" if path.suffix == ".tflite" else ""
+        raise InputError(f"{name_or_folder} is a file; give the folder that holds the model{remedy}")
     if isinstance(name_or_folder, Path) or _is_mistyped_folder(name_or_folder):
         raise InputError(_no_such_folder(name_or_folder))
     described = _download(name_or_folder, patterns)

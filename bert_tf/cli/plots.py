@@ -68,7 +68,7 @@ def draw_search(students: list[Settings], teacher: Settings, metric: str, least:
     figure = Figure((6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="examples a second, in float32", ylabel=metric)
     axes.axhline(least, color="grey", linestyle="--", label="the least allowed")
-    names = ["teacher", *(f"{each['blocks']} blocks, {each['units']} units" for each in students)]
+    names = ["teacher", *(f"blocks={each['blocks']}, units={each['units']}" for each in students)]
     for name, figures in zip(names, (teacher, *students), strict=True):
         axes.plot(figures["examples_per_second"], figures[metric], "s" if figures is teacher else "o", label=name)
     axes.legend()

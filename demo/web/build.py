@@ -22,9 +22,7 @@ HERE = Path(__file__).parent
 MODULES = HERE / "node_modules"
 INDEX = "models.json"
 
-_MODEL = flags.DEFINE_multi_string(
-    "model", None, "A fixed-length TFLite folder. Give several to run all.", required=True
-)
+_MODEL = flags.DEFINE_multi_string("model", None, "A fixed-length TFLite folder. Give several to run all.")
 _OUT = flags.DEFINE_string("out", "build/web", "The page's folder.")
 _PORT = flags.DEFINE_integer("port", 8080, "0 takes a free one.", 0, 65535)
 _SERVE = flags.DEFINE_bool("serve", True, "With --noserve, it only builds.")
@@ -107,13 +105,19 @@ class Files(http.server.SimpleHTTPRequestHandler):
 
 
 def serve(folder: Path, port: int) -> None:
-    with http.server.ThreadingHTTPServer(("127.0.0.1", port), functools.partial(Files, directory=folder)) as server:
+    try:
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", port), functools.partial(Files, directory=folder))
+    except OSError as error:
+        raise InputError(f"port {port}: {error.strerror}; give another --port, or 0 for a free one") from error
+    with server:
         print(f"http://127.0.0.1:{server.server_port}/", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
             server.serve_forever()
 
 
 def main(_: list[str]) -> None:
+    if not _MODEL.value:
+        sys.exit('error: name an export, as in make web ARGS="--model models/phone"')
     try:
         build(list(map(Path, _MODEL.value)), out := Path(_OUT.value))
         print(f"The page is in {out}.", file=sys.stderr)

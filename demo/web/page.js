@@ -23,7 +23,7 @@ function labelled({ labels, ranked, truncated }) {
     return element("li", {}, element("bdi", {}, label), bar, element("data", { value: score }, score.toFixed(3)));
   });
   const note = truncated ? " (only the start of the text was read)" : "";
-  return [element("p", {}, element("strong", {}, labels.join(", ") || "no label"), note), element("ol", {}, bars)];
+  return [element("p", {}, "Answer: ", element("strong", {}, labels.join(", ") || "no label"), note), element("ol", {}, bars)];
 }
 
 function marked({ entities }, typed) {
