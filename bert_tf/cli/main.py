@@ -49,6 +49,7 @@ def main() -> None:
         print(f"bert-tf {version('bert-tf')}")
         return
     start_log()
+    log.addFilter(_WarnOnce())
     try:
         run_command(name, arguments)
         sys.stdout.flush()
@@ -80,6 +81,21 @@ def run_command(name: str, arguments: Sequence[str]) -> None:
     if any("://" in argument and not re.search("https?://", argument, re.IGNORECASE) for argument in arguments):
         start_tensorflow()  # gRPC and other file systems need it.
     getattr(importlib.import_module(f"bert_tf.cli.{module}"), name)(values)
+
+
+class _WarnOnce(logging.Filter):
+    """A command may score one file after every epoch, and would repeat each warning about it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said = set[str]()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        is_new = (message := record.getMessage()) not in self._said
+        self._said.add(message)
+        return is_new
 
 
 def start_log() -> None:

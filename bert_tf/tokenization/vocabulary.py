@@ -216,7 +216,8 @@ def write_for_apps(
 ) -> None:
     """The `tokenizer.json` with which any binding of `tokenizers` gives a flatbuffer's rows."""
     tokenizer = library_tokenizer(tokens, config)
-    tokenizer.add_special_tokens([config.mask_token] * fills_masks)
+    if fills_masks and not config.pipeline:  # A pipeline has it already.
+        tokenizer.add_special_tokens([config.mask_token])
     tokenizer.enable_truncation(length)
     if is_padded:
         tokenizer.enable_padding(length=length, pad_id=tokens.index(config.pad_token), pad_token=config.pad_token)
