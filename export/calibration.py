@@ -95,9 +95,8 @@ def _error(layer: Dense, grid: Grid, rows: np.ndarray) -> float:
     return _relative_error(found, exact)
 
 
-def error_by_token(layer: Dense, rows: np.ndarray) -> float:
+def error_by_token(weights: np.ndarray, bias: np.ndarray, rows: np.ndarray) -> float:
     """That of LiteRT's int8, in which each token has its own step, and each of the layer's outputs too."""
-    weights, bias = layer.kernel.numpy(), layer.bias.numpy()
     steps, scale = np.ptp(rows, axis=1, keepdims=True) / LEVELS + 1e-20, np.abs(weights).max(0) / 127 + 1e-20
     return _relative_error(
         (np.rint(rows / steps) * steps) @ (np.rint(weights / scale) * scale) + bias, rows @ weights + bias
@@ -110,9 +109,8 @@ class Rounded(NamedTuple):
     error: float
 
 
-def four_bit_weights(layer: Dense, seen: Observed) -> Rounded:
+def four_bit_weights(weights: np.ndarray, rows: np.ndarray) -> Rounded:
     """GPTQ (Frantar et al. 2023): the weights still to be rounded make up for the errors of those before them."""
-    weights, rows = layer.kernel.numpy(), seen.sample
     largest = np.abs(weights).max(0) + 1e-12
     steps = np.array(_CLIPPINGS, np.float32)[:, None] * largest / _MOST_LEVEL
     step = np.choose(np.argmin([np.square(_nearest(weights, each) - weights).sum(0) for each in steps], axis=0), steps)

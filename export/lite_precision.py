@@ -11,10 +11,11 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from bert_tf.modeling.layers import Dense
+from bert_tf.internals import sublayers
+from bert_tf.modeling.layers import LayerNorm
 from bert_tf.settings import Settings
 from bert_tf.tasks.model import TaskModel
-from bert_tf.tasks.observing import Observed, observe
+from bert_tf.tasks.observing import observe
 
 from .calibration import Rounded, error_by_token, four_bit_weights
 from .checks import AccuracyCheck
@@ -25,6 +26,14 @@ class Attempt(NamedTuple):
     content: bytes
     settings: Settings
     remedy: str = ""  # How it differs from the first.
+
+
+class _Product(NamedTuple):
+    """A dense layer as the flatbuffer computes it, and a sample of its inputs."""
+
+    kernel: np.ndarray
+    bias: np.ndarray
+    rows: np.ndarray
 
 
 class _Stored(NamedTuple):
@@ -44,19 +53,19 @@ def attempts(form: DynamicForm, precision: str, data: AccuracyCheck | None) -> I
 
 def _int8(form: DynamicForm, data: AccuracyCheck) -> Iterator[Attempt]:
     yield Attempt(content := form.converted("int8"), {})
-    seen = _observed(form.model, data)
-    for layers in _worst({layer: error_by_token(layer, seen[layer].sample) for layer in seen}):
-        floats = {layer: _Stored(schema.TensorType.FLOAT32, layer.kernel.numpy().T) for layer in layers}
-        count = len(layers)
+    products = _products(content, form.model, data)
+    for worst in _worst({tensor: error_by_token(*each) for tensor, each in products.items()}):
+        floats = {tensor: _Stored(schema.TensorType.FLOAT32, products[tensor].kernel.T) for tensor in worst}
+        count = len(worst)
         yield Attempt(_replaced(content, floats), {"float_layers": count}, f"{count} layers are kept in float32")
 
 
 def _int4(form: DynamicForm, data: AccuracyCheck) -> Iterator[Attempt]:
     """Only the blocks' dense layers get 4 bits."""
-    content = form.converted("int8")
-    rounded = {layer: four_bit_weights(layer, seen) for layer, seen in _observed(form.model, data).items()}
-    for spared in [[], *_worst({layer: each.error for layer, each in rounded.items()})]:
-        packed = {layer: _packed(each) for layer, each in rounded.items() if layer not in spared}
+    products = _products(content := form.converted("int8"), form.model, data)
+    rounded = {tensor: four_bit_weights(each.kernel, each.rows) for tensor, each in products.items()}
+    for spared in [[], *_worst({tensor: each.error for tensor, each in rounded.items()})]:
+        packed = {tensor: _packed(each) for tensor, each in rounded.items() if tensor not in spared}
         settings = {"int8_layers": len(spared)} if spared else {}
         yield Attempt(_replaced(content, packed), settings, f"{len(spared)} layers are kept in 8 bits")
 
@@ -64,11 +73,36 @@ def _int4(form: DynamicForm, data: AccuracyCheck) -> Iterator[Attempt]:
 _QUANTIZED: dict[str, Callable[[DynamicForm, AccuracyCheck], Iterator[Attempt]]] = {"int8": _int8, "int4": _int4}
 
 
-def _observed(model: TaskModel, data: AccuracyCheck) -> dict[Dense, Observed]:
-    return observe(model, [layer for member in model.members() for layer in member.encoder.dense_layers()], data.inputs)
+def _products(content: bytes, model: TaskModel, data: AccuracyCheck) -> dict[int, _Product]:
+    """Those of the blocks' dense layers, by the number of the tensor that has their weights.
+
+    The converter renames tensors, so each is known by its values. It also folds a norm's gamma and beta into the
+    layers that read the norm.
+    """
+    encoders = [member.encoder for member in model.members()]
+    seen = observe(model, [layer for encoder in encoders for layer in encoder.dense_layers()], data.inputs)
+    norms = [layer for encoder in encoders for layer in sublayers(encoder) if isinstance(layer, LayerNorm)]
+    folds = [(norm.gamma.numpy(), norm.beta.numpy()) for norm in norms]
+    first_rows = {layer: layer.kernel.numpy()[:, 0].copy() for layer in seen}
+    flatbuffer, products = _parsed(content), dict[int, _Product]()
+    for number, tensor in enumerate(flatbuffer.subgraphs[0].tensors):
+        stored = flatbuffer.buffers[tensor.buffer].data
+        layers = [layer for layer in seen if tuple(layer.kernel.shape) == tuple(tensor.shape)[::-1]]
+        if tensor.type != schema.TensorType.INT8 or stored is None or not layers:
+            continue
+        size, step = tensor.shape[1], tensor.quantization.scale[0]
+        found = np.asarray(stored[:size]).view(np.int8) * step
+        fitting = [(np.ones(size, np.float32), np.zeros(size, np.float32)), *(f for f in folds if len(f[0]) == size)]
+        choices = [(layer, *fold) for layer in layers for fold in fitting]
+        gaps = [np.abs(first_rows[layer] * gamma - found).max() for layer, gamma, _ in choices]
+        if min(gaps) <= step:
+            layer, gamma, beta = choices[int(np.argmin(gaps))]
+            kernel, rows = layer.kernel.numpy(), (seen[layer].sample - beta) / np.where(gamma == 0, 1, gamma)
+            products[number] = _Product(kernel * gamma[:, None], layer.bias.numpy() + beta @ kernel, rows)
+    return products
 
 
-def _worst(errors: dict[Dense, float]) -> list[list[Dense]]:
+def _worst(errors: dict[int, float]) -> list[list[int]]:
     """The layers that suffer most: an eighth of them, a quarter, half, and all."""
     ranked = sorted(errors, key=errors.__getitem__, reverse=True)
     return [ranked[:count] for count in sorted({-(-len(ranked) // parts) for parts in (8, 4, 2, 1)})]
@@ -81,22 +115,18 @@ def _packed(weights: Rounded) -> _Stored:
     return _Stored(schema.TensorType.INT4, halves[::2] | halves[1::2] << 4, weights.step)
 
 
-def _replaced(content: bytes, weights: Mapping[Dense, _Stored]) -> bytes:
-    """The converter renames tensors, so each layer's is known by its values."""
-    flatbuffer: Any = flatbuffer_utils.convert_bytearray_to_object(bytearray(content))
-    first_rows = {layer: layer.kernel.numpy()[:, 0].copy() for layer in weights}
-    for tensor in flatbuffer.subgraphs[0].tensors:
-        buffer = flatbuffer.buffers[tensor.buffer]
-        if tensor.type != schema.TensorType.INT8 or buffer.data is None:
-            continue
-        step, first_row = tensor.quantization.scale[0], np.asarray(buffer.data[: tensor.shape[-1]]).view(np.int8)
-        for layer, row in first_rows.items():
-            if tuple(layer.kernel.shape) == tuple(tensor.shape[::-1]) and np.abs(first_row * step - row).max() <= step:
-                tensor.type, data, scale = weights[layer]
-                buffer.data = data.ravel().view(np.uint8)
-                if scale is None:
-                    tensor.quantization = None
-                else:
-                    tensor.quantization.scale, tensor.quantization.zeroPoint = scale, np.zeros(len(scale), np.int64)
-                break
+def _parsed(content: bytes) -> Any:
+    """A `schema.ModelT`, whose fields have no types."""
+    return flatbuffer_utils.convert_bytearray_to_object(bytearray(content))
+
+
+def _replaced(content: bytes, weights: Mapping[int, _Stored]) -> bytes:
+    flatbuffer = _parsed(content)
+    for number, (kind, data, scale) in weights.items():
+        tensor = flatbuffer.subgraphs[0].tensors[number]
+        tensor.type, flatbuffer.buffers[tensor.buffer].data = kind, data.ravel().view(np.uint8)
+        if scale is None:
+            tensor.quantization = None
+        else:
+            tensor.quantization.scale, tensor.quantization.zeroPoint = scale, np.zeros(len(scale), np.int64)
     return bytes(flatbuffer_utils.convert_object_to_bytearray(flatbuffer))
