@@ -107,7 +107,8 @@ class RowLayout(StaticLayout):
         return self._on_grid(hidden) * _down(self._mask)
 
     def position_ids(self) -> tf.Tensor:
-        return tf.range(self.length)
+        # A convolution knows a token's neighbours by their positions, so padding must not count on.
+        return tf.range(self.length) * (self.flatten(self._example_ids) if self._config.conv_kernel_size else 1)
 
     def attention_bias(self, queries: StaticLayout) -> tf.Tensor:
         if self._config.is_decoder:

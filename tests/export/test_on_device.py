@@ -26,6 +26,7 @@ needs_isolation = pytest.mark.skipif(not can_isolate(), reason="MediaPipe runs o
 def assert_app_gets_the_models_numbers(model, folder):
     squash = {"softmax": tf.nn.softmax, "sigmoid": tf.nn.sigmoid}.get(getattr(model.task, "activation", ""), np.array)
     for text in TEXTS:
+        text = text.replace("[SEP]", "") if model.tokenizer.config.pipeline else text  # As the manual says.
         texts = ["Who?", text] if model.task.reads_pairs else [text]
         tokens = model.tokenizer(*([each] for each in texts), max_length=LENGTH)
         expected = np.array(squash(model(tokens)))
