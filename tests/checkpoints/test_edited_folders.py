@@ -23,9 +23,10 @@ def originals(tmp_path_factory):
     model = bert_tf.load(root / "theirs")
     model.save_pretrained(root / "ours")
     model.export(root / "tflite", format="tflite")
-    # As 0.5.0 wrote them: with no checksums, and no count of the tokens.
+    # As 0.5.0 wrote them: with no checksums, no count of the tokens, and no tokenizer.json.
     for name in ("ours", "tflite"):
         old = shutil.copytree(root / name, root / f"old_{name}")
+        (old / "tokenizer.json").unlink(missing_ok=True)
         for file, key in (("bert_tf.json", "checksums"), ("tokenizer_config.json", "token_count")):
             values = json.loads((old / file).read_text())
             (old / file).write_text(json.dumps({name: value for name, value in values.items() if name != key}))

@@ -33,6 +33,8 @@ def test_the_plain_interpreter_gives_the_models_answers(trained, folder):
     assert_plain_interpreter_matches(trained, folder)
     assert {file.name for file in folder.iterdir()} == {
         "model.tflite",
+        "labels.txt",
+        "tokenizer.json",
         "vocab.txt",
         "tokenizer_config.json",
         "bert_tf.json",
