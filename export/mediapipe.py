@@ -69,7 +69,8 @@ class MediaPipeForm(NumericForm):
     def _metadata(self, inputs: list[str]) -> bytearray:
         task = self.model.task
         output: Table = {0: task.device_output}  # TensorMetadata: name, process_units and associated_files.
-        if threshold := getattr(task, "threshold", 0):
+        # MediaPipe has one threshold for all labels, so it gets the lowest.
+        if threshold := min(getattr(task, "label_thresholds", [getattr(task, "threshold", 0)])):
             output[4] = [{0: _THRESHOLD, 1: {0: float(threshold)}}]
         if self.model.labels:
             output[6] = [{0: formats.LABELS_FILE, 2: _LABELS}]

@@ -147,3 +147,11 @@ def test_mediapipe_gives_our_embeddings(precision, least, sample, tmp_path):
     found = np.array(ask_mediapipe(folder / "model.tflite", "embed", texts[1::2]))
     assert (found * model.predict(texts[1::2])["embedding"]).sum(1).mean() > least
     np.testing.assert_allclose(found, bert_tf.load(folder).predict(texts[1::2])["embedding"], atol=0.01)
+
+
+@needs_isolation
+@pytest.mark.slow
+def test_mediapipe_hides_no_label_whose_own_threshold_is_low(small, tmp_path):
+    model = small(bert_tf.MultiLabelClassifier, labels=["a", "b"], threshold=0.999, thresholds={"b": 0.001})
+    [found] = ask_mediapipe(model.export(tmp_path / "out.tflite", format="mediapipe"), "classify", TEXTS[:1])
+    assert found["b"] == pytest.approx(model.predict(TEXTS[:1])["probabilities"][0, 1], abs=1e-4)
